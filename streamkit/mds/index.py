@@ -32,8 +32,8 @@ from streamkit.units import MB
 INDEX_NAME = "index.json"
 MAX_INDEX_BYTES = 512 * MB
 MAX_NAME_BYTES = 1024
-#: Once a column of the dataset's own shards is replaced, a release that would serve it must refuse the index.
-REPLACED_VERSION = 2
+#: Release 0.1 refuses this version. It would serve a replaced column, and append without the added ones.
+ADDED_COLUMNS_VERSION = 2
 CATALOG_NAME = re.compile(r"catalog\.([0-9a-f]{16})\.parquet")
 _NOTE_TYPES: dict[str, Any] = {"classes": list | dict, "casts": dict, "resize": dict, "uploads": list}
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError)
@@ -69,9 +69,6 @@ class Index:
     added: Mapping[str, Index] = field(default_factory=dict)
     #: Files of added columns that were replaced. They stay, for the jobs that began with them.
     retired: tuple[str, ...] = ()
-    #: What an older release's append has left without rows for the new samples, and so unusable.
-    catalog_outdated: bool = False
-    outdated_columns: tuple[str, ...] = ()
 
     @property
     def samples(self) -> int:
@@ -138,8 +135,7 @@ class Index:
                 )
 
     def to_bytes(self) -> bytes:
-        replaced = any(key in self.added for key, _ in self.schema.root.children)
-        own: dict[str, Any] = {"version": REPLACED_VERSION if replaced else FORMAT_VERSION}
+        own: dict[str, Any] = {"version": ADDED_COLUMNS_VERSION if self.added else FORMAT_VERSION}
         own |= {"schema": self.schema.root.to_json(), "shapes": self.shapes}
         own["metadata"] = {**self.metadata, **self._listed_beside()}
         shards = [shard.to_json(self.schema) for shard in self.shards]
@@ -148,7 +144,7 @@ class Index:
         return json.dumps({"version": 2, "shards": shards, "streamkit": own}, sort_keys=True).encode()
 
     def _listed_beside(self) -> dict[str, Any]:
-        """Among the notes, which release 0.1 keeps when it appends. The counts then show that it has."""
+        """The notes that list the catalog, the added columns and the retired files."""
         added = [
             {"schema": column.schema.root.to_json(), "shapes": column.shapes, "metadata": column.metadata}
             | {"files": [shard.raw[:2] for shard in column.shards]}
@@ -219,7 +215,7 @@ def _parse(data: bytes) -> Index:
     entries, own = document["shards"], document.get("streamkit")
     if not isinstance(entries, list) or not entries:
         raise EmptyDatasetError("it lists no shards")
-    if own is not None and own["version"] not in (FORMAT_VERSION, REPLACED_VERSION):
+    if own is not None and own["version"] not in (FORMAT_VERSION, ADDED_COLUMNS_VERSION):
         raise ValueError(f"it has format version {own['version']!r}; upgrade streamkit to read it")
     shards = tuple(entry if isinstance(entry, ShardInfo) else reader.read(entry) for entry in entries)
     if own is not None and own["checksum"] != _checksum(reader.texts, own):
@@ -258,13 +254,13 @@ def _with_catalog(index: Index, item: Mapping[str, Any]) -> Index:
         or item["bytes"] < 1
     ):
         raise ValueError("its catalog has no proper name or size")
-    if item["rows"] != index.samples:
-        return replace(index, catalog_outdated=True)
+    if item["rows"] != index.samples:  # release 0.1 appended samples, and copied this note unchanged
+        return index
     return replace(index, catalog=catalog_file(match[1], item["bytes"]))
 
 
 def _with_added(index: Index, items: Iterable[Mapping[str, Any]]) -> Index:
-    added, outdated, retired = {}, [], list(index.retired)
+    added, retired = {}, list(index.retired)
     for item in items:
         schema = Schema.of(Field.from_json(item["schema"]))
         ((name, _),) = schema.root.children
@@ -274,10 +270,9 @@ def _with_added(index: Index, items: Iterable[Mapping[str, Any]]) -> Index:
         if len(item["files"]) == len(index.shards):
             shards = tuple(map(_added_shard, item["files"], index.shards))
             added[name] = Index(schema, shards, _shapes(item["shapes"]), dict(item["metadata"]))
-        else:
-            outdated.append(name)
+        else:  # release 0.1 appended shards without this column
             retired += [str(file) for file, _ in item["files"]]
-    index = replace(index, added=added, retired=tuple(retired), outdated_columns=tuple(outdated))
+    index = replace(index, added=added, retired=tuple(retired))
     if added and len(set(index.joined.schema.names)) < len(index.joined.schema.names):
         raise ValueError("an added column has the name of another")
     return index
@@ -339,18 +334,8 @@ def damaged(store: Store, shard: ShardInfo, cause: object) -> DataError:
     )
 
 
-def no_catalog(url: str, index: Index) -> str:
-    state = f"{url} has no catalog"
-    if index.catalog_outdated:
-        state = f"The catalog of {url} is outdated, since an older streamkit has appended to the dataset"
-    return f"{state}. Run `streamkit catalog {url}`, which reads the dataset once."
-
-
-def outdated_column(url: str, name: str) -> str:
-    return (
-        f"The added column {name!r} of {url} cannot be read, since an older streamkit has appended samples "
-        "without it. Add it again, with `streamkit add-columns` or `add_columns`."
-    )
+def no_catalog(url: str, _index: Index | None = None) -> str:
+    return f"{url} has no catalog. Run `streamkit catalog {url}`, which reads the dataset once."
 
 
 def read_index(store: Store) -> Index:

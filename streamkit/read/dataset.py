@@ -27,7 +27,7 @@ from streamkit.read.runtime.inline import iterate
 from streamkit.read.runtime.lifecycle import LoaderRuntime, RuntimeOptions
 from streamkit.read.selectable import Selectable
 from streamkit.read.stages.batching import BatchProcessor
-from streamkit.read.stages.joined import check_outdated, open_shards
+from streamkit.read.stages.joined import open_shards
 from streamkit.read.stages.pipeline import SampleProcessor
 from streamkit.read.stages.spec import SampleSpec
 from streamkit.read.stages.transform import Transform, fused
@@ -142,7 +142,6 @@ class StreamingDataset(Indexable, Selectable, mosaic.ShardAttributes, IterableDa
         cache = CacheFolder(next(filter(None, folders), None), self.cache_limit)
         #: The name of each label, where `streamkit upload` found any.
         self.classes = class_names(origins)
-        check_outdated(origins, columns)
         specs = [SampleSpec(origin.index.joined, columns, as_tuple, decode_images) for origin in origins]
         shards = open_shards(origins, specs, cache)
         transform = fused(transform) if compile_transform else transform

@@ -6,7 +6,7 @@ from streamkit.cache.origin import Origin
 from streamkit.catalog.file import CatalogBuilder, CatalogFile
 from streamkit.catalog.scan import scan
 from streamkit.errors import DataError, NotFoundError, OvertakenError, StoreError
-from streamkit.mds.index import Index, outdated_column
+from streamkit.mds.index import Index
 from streamkit.stores import Location, Options, Store, open_store
 from streamkit.tools.datasets import datasets_at, progress_bar
 from streamkit.write.publish import Destination, overtaken
@@ -35,8 +35,6 @@ def _build(store: Store, index: Index, cache: CacheFolder) -> str:
     destination, origin = Destination([store], "overwrite"), Origin([store], in_place=False)
     if destination.current != index or origin.index != index:
         raise overtaken(store)
-    for name in index.outdated_columns:
-        print(outdated_column(store.url, name))
     rows = CatalogBuilder()
     with progress_bar("Reading", {"": (store, index)}) as bar:
         for number, found in enumerate(scan(store, index)):

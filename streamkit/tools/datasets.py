@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Never
 
 from streamkit.errors import NotFoundError, StreamkitError
-from streamkit.mds.index import INDEX_NAME, Index, find_splits, no_catalog, outdated_column, read_index
+from streamkit.mds.index import INDEX_NAME, Index, find_splits, read_index
 from streamkit.progress import Bar
 from streamkit.stores import Store
 from streamkit.write.journal import FOLDER
@@ -61,9 +61,3 @@ def passed_over(store: Store, datasets: Datasets) -> tuple[list[str], list[str]]
 def progress_bar(action: str, datasets: Datasets) -> "Bar[Never]":
     total = sum(shard.stored.size for _, index in datasets.values() for shard in index.all_shards)
     return Bar(desc=action, total=total, unit="B", unit_scale=True, unit_divisor=1024, delay=1)
-
-
-def outdated(store: Store, index: Index) -> list[str]:
-    """Sentences on what an older release's append has made unusable."""
-    lines = [outdated_column(store.url, name) for name in index.outdated_columns]
-    return [no_catalog(store.url, index), *lines] if index.catalog_outdated else lines

@@ -4,7 +4,7 @@ import json
 from itertools import chain
 from typing import Any
 
-from streamkit.mds.index import Index, outdated_column
+from streamkit.mds.index import Index
 from streamkit.stores import Location, Options, Store, open_store
 from streamkit.tools.datasets import datasets_at, passed_over
 from streamkit.tools.statistics import catalog_facts, catalog_lines
@@ -23,7 +23,7 @@ def info(url: Location, as_json: bool, options: Options) -> None:
         }
         print(json.dumps(facts.get("") or {"url": store.url, **totals, "splits": facts}, indent=2))
         return
-    for name, (place, index) in datasets.items():
+    for name, (_, index) in datasets.items():
         own = facts[name]
         size = format_size(own["bytes"])
         if own["compression"]:
@@ -37,8 +37,6 @@ def info(url: Location, as_json: bool, options: Options) -> None:
         if index.added:
             print(f"  Added: {', '.join(index.added)}")
         print(*catalog_lines(own["catalog"], index.metadata.get("classes")), sep="\n")
-        for column in index.outdated_columns:
-            print(f"  {outdated_column(place.url, column)}")
     for line in chain(*passed_over(store, datasets)):
         print(line)
 

@@ -30,7 +30,7 @@ def catalog_facts(store: Store, index: Index) -> dict[str, Any]:
         with open_kept_catalog(Origin([store], in_place=False), cache) as kept:
             if kept:
                 return _facts(CatalogFile(kept, index, kept.name), kept.name, index)
-    return {"problem": no_catalog(store.url, index)}
+    return {"problem": no_catalog(store.url)}
 
 
 def _facts(catalog: CatalogFile, url: str, index: Index) -> dict[str, Any]:

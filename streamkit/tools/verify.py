@@ -13,7 +13,7 @@ from streamkit.mds.index import Index
 from streamkit.mds.stored import read_shard, shards_at_once
 from streamkit.stores import Location, Options, Store, open_store
 from streamkit.threads import threaded
-from streamkit.tools.datasets import datasets_at, outdated, passed_over, progress_bar
+from streamkit.tools.datasets import datasets_at, passed_over, progress_bar
 
 
 def verify(url: Location, options: Options) -> bool:
@@ -49,7 +49,7 @@ class _Check:
     def __init__(self, store: Store, index: Index) -> None:
         self._store, self._index = store, index
         self.bad_shards: list[str] = []
-        self.other_faults = outdated(store, index)
+        self.other_faults: list[str] = []
 
     def run(self, advance: Callable[[int], object]) -> "_Check":
         index, untrue = self._index, dict[str, None]()

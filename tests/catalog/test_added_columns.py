@@ -402,9 +402,7 @@ def test_replacing_leaves_a_running_job_its_columns(items):
     add(items, {"key": KEYS, "score": [1] * COUNT})
     running, before = sk.StreamingDataset(items), rows(items)
     add(items, {"key": KEYS, "score": [2] * COUNT}, replace=True)
-    assert own_key(items)["version"] == 1  # release 0.1 never saw that column
     add(items, lambda s: {"label": f"class {s['label']}", "tokens": None if s["label"] else 5}, replace=True)
-    assert own_key(items)["version"] == 2
     assert {(sample["score"], sample["label"]) for sample in running} == {(1, 0), (1, 1), (1, 2)}
     assert running.catalog().to_pylist() == before
     batch = sk.StreamingDataset(items).load_all()
@@ -448,15 +446,29 @@ def test_an_append_brings_them_or_is_refused(items):
     assert [row["score"] for row in rows(items)] == column(items, "score") and "sound" in run("verify", items)
 
 
-def test_an_older_writers_append_outdates_them(items):
+def test_any_added_column_makes_an_index_that_release_0_1_refuses(items):
+    assert own_key(items)["version"] == 1
     add(items, lambda sample: {"score": 1})
+    assert own_key(items)["version"] == 2
+    write_items(items, [COUNT], lambda n: {"score": 2}, mode="append")
+    assert own_key(items)["version"] == 2
+    write_items(items, range(3), mode="overwrite")
+    assert own_key(items)["version"] == 1
+
+
+def test_columns_that_release_0_1_appended_without_count_as_absent(items):
+    add(items, lambda sample: {"score": 1})
+    stale = files_of(items, "score")
     append_as_release_0_1(items, range(40, 45))
-    with pytest.warns(sk.StreamkitWarning, match="'score'.*older streamkit has appended"):
-        assert list(sk.StreamingDataset(items)[0]) == list(item(0))
-    with pytest.raises(sk.DataError, match="Add it again"):
+    assert own_key(items)["version"] == 1 and own_key(items)["metadata"]["added"]
+    assert repr(list(sk.StreamingDataset(items))) == repr([item(n) for n in range(45)])
+    assert set(read_index(open_store(items)).retired) == set(stale)
+    with pytest.raises(sk.ConfigError, match="no column 'score'"):
         column(items, "score")
-    add(items, lambda sample: {"score": 1})
-    assert column(items, "score") == [1] * 45
+    add(items, lambda sample: {"score": 2})
+    assert column(items, "score") == [2] * 45
+    write_items(items, range(3), mode="overwrite")
+    assert not stale.keys() & contents(items).keys()
 
 
 def test_the_tools_take_them_along(tmp_path):

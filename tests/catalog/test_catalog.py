@@ -245,11 +245,14 @@ def test_the_command_builds_one_for_another_writers_dataset(out, tmp_path, hashe
     assert sk.StreamingDataset(out).state_dict(3) == state
 
 
-def test_an_older_writers_append_is_noticed(out, caplog):
+def test_a_catalog_that_release_0_1_appended_past_counts_as_none(out, tmp_path, caplog):
     append_as_release_0_1(write_items(out, range(20)), range(20, 30))
-    with pytest.raises(sk.ConfigError, match="is outdated.*Run `streamkit catalog"):
+    assert [row["key"] for row in expected_rows(out)] == [f"k{n}" for n in range(30)]
+    with pytest.raises(sk.ConfigError, match="has no catalog. Run `streamkit catalog"):
         rows(out)
-    assert "is outdated" in failing("verify", out) and "is outdated" in run("info", out)
+    assert "sound" in run("verify", out) and "has no catalog" in run("info", out)
+    run("catalog", rebuilt := shutil.copytree(out, tmp_path / "rebuilt"))
+    assert pq.read_table(catalog_file(rebuilt)).to_pylist() == rows(rebuilt) == expected_rows(out)
     write_items(out, range(30, 35), mode="append")
     assert "the result has none" in caplog.text and not list(out.glob("catalog.*"))
     run("catalog", out)

@@ -1,6 +1,5 @@
 """Fetching from a dataset with added columns: choosing the files, and reading each one column by column."""
 
-import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -8,21 +7,10 @@ from streamkit.cache.folder import CacheFolder
 from streamkit.cache.joined import JoinedShards
 from streamkit.cache.origin import Origin
 from streamkit.cache.shards import ShardReader
-from streamkit.errors import DataError, StreamkitWarning
-from streamkit.mds.index import Layer, outdated_column
-from streamkit.mds.schema import Key
+from streamkit.mds.index import Layer
 from streamkit.order.hashing import Ints
 from streamkit.read.stages.fetch import Bytes, ColumnReader, Columns, StoredSample
 from streamkit.read.stages.spec import Path, SampleSpec
-
-
-def check_outdated(origins: Sequence[Origin], columns: Sequence[Key] | None) -> None:
-    for origin in origins:
-        for name in origin.index.outdated_columns:
-            if columns is None:
-                warnings.warn(outdated_column(origin.url, name), StreamkitWarning, stacklevel=3)
-            elif name in columns:
-                raise DataError(outdated_column(origin.url, name))
 
 
 def open_shards(origins: Sequence[Origin], specs: Sequence[SampleSpec], cache: CacheFolder) -> ShardReader:

@@ -105,7 +105,7 @@ def _taken(values: Any, rows: list[int]) -> Iterable[Any]:
 
 def _stored_keys(store: Store, index: Index, on: str) -> pa.ChunkedArray:
     if not index.catalog:
-        raise ConfigError(f"A table is joined through the catalog. {no_catalog(store.url, index)}")
+        raise ConfigError(f"A table is joined through the catalog. {no_catalog(store.url)}")
     catalog = CatalogFile.fetch(store, index)
     names = [name for name in catalog.schema.names if name in index.joined.schema.names]
     if on not in names:
