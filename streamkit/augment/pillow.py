@@ -8,9 +8,9 @@ from PIL import Image, ImageFile
 
 from streamkit.augment.kernels import Array
 from streamkit.augment.window import Window, as_packed, as_slice, bounds
+from streamkit.mds import jpeg
 from streamkit.mds.images import original_bytes
 
-_END_OF_IMAGE = b"\xff\xd9"
 # Not the progressive kind, whose blocks may be smoothed with those far below them.
 _SEQUENTIAL_FRAMES = (0xC0, 0xC1)
 _START_OF_SCAN = 0xDA
@@ -49,7 +49,7 @@ def _read(image: Image.Image, rows: range, columns: range) -> Array:
 def _undecoded_jpeg(image: Image.Image) -> bytes | None:
     """The file behind a colour JPEG. One that may be cut short is left to Pillow, which knows the error."""
     data = original_bytes(image) if (image.format, image.mode) == ("JPEG", "RGB") else None
-    return data if data and data.endswith(_END_OF_IMAGE) else None
+    return data if data and data.endswith(jpeg.END) else None
 
 
 def _with_height(data: bytes, height: int) -> bytes | None:

@@ -14,10 +14,9 @@ from streamkit.augment.kernels import Array, pack
 PadMode = Literal["constant", "edge", "reflect", "symmetric"]
 
 
-def as_slice(span: range, origin: int = 0) -> slice:
-    """The slice that picks `span` from an array whose first element has the index `origin`."""
-    stop = span.stop - origin
-    return slice(span.start - origin, stop if stop >= 0 else None, span.step)
+def as_slice(span: range) -> slice:
+    """The slice that picks `span` from an array."""
+    return slice(span.start, span.stop if span.stop >= 0 else None, span.step)
 
 
 def bounds(span: range) -> tuple[int, int]:

@@ -8,6 +8,7 @@ from bisect import bisect_left, bisect_right
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,7 +86,7 @@ class OpenShard:
         size = info.raw.size + trailer * trailer_size(info)
         if self.fingerprint.size != size:
             raise ValueError(f"it has {self.fingerprint.size} bytes, not {size}")
-        header = read_header(info, lambda start, end: read_exactly(self.fd, start, end))
+        header = read_header(info, partial(read_exactly, self.fd))
         self.offsets, self.checksums, self.nulls = header.offsets, header.checksums, header.nulls
         self.root = header.root
         self._map: weakref.ref[mmap.mmap] | None = None

@@ -7,6 +7,7 @@ import threading
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
@@ -194,7 +195,7 @@ def _verify_and_unpack(info: ShardInfo, fd: int) -> None:
             del data
     else:
         info.raw.check(chunks(fd), size)
-    offsets = read_header(info, lambda start, end: read_exactly(fd, start, end)).offsets
+    offsets = read_header(info, partial(read_exactly, fd)).offsets
     if trailer_size(info):
         sums = (xxh3_64_intdigest(read_exactly(fd, offsets[r], offsets[r + 1])) for r in range(info.samples))
         trailer = np.fromiter(sums, np.uint64, info.samples)

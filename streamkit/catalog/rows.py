@@ -8,7 +8,7 @@ import json
 import math
 import struct
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import compress, pairwise
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,7 @@ from streamkit.catalog.image_size import image_size
 from streamkit.mds.arrays import DTYPE_TAGS
 from streamkit.mds.columns import ColumnType, codec_for
 from streamkit.mds.schema import Schema
-from streamkit.mds.shard import SMALL_SAMPLE, Header, ShardBuilder
-from streamkit.stores.base import Buffer
+from streamkit.mds.shard import SMALL_SAMPLE, ShardBuilder
 
 LONGEST_TEXT, _LONGEST_KEY = 256, 4096  # bytes
 _RUN = 4096  # samples
@@ -155,7 +154,7 @@ def _images(cells: _Spans, column: ColumnType) -> Arrays:
     return {"width": cells.numbers(width, width >= 0), "height": cells.numbers(height, height >= 0)}
 
 
-def _documents(cells: _Spans, column: ColumnType, longest: int) -> Arrays:
+def _documents(cells: _Spans, longest: int) -> Arrays:
     """A column whose type only its values tell: the lengths of lists, or numbers, bools or short texts."""
     if any(body.startswith(b"{", start) for body, start, _ in cells.spans()):
         return {}
@@ -197,7 +196,7 @@ def _measure(cells: _Spans, name: str, column: ColumnType) -> Arrays:
     if encoding in ("jpeg", "png", "pil"):
         return _images(cells, column)
     if encoding == "json":
-        return _documents(cells, column, longest)
+        return _documents(cells, longest)
     if encoding in ("str_int", "str_float", "str_decimal"):
         values = map(codec_for(column).decode, cells.parts())
         return _scalars(cells, list(values if encoding == "str_int" else map(float, values)), longest)
@@ -249,21 +248,12 @@ def table_of(columns: Mapping[str, Any], rows: int) -> pa.Table:
     return pa.Table.from_arrays(list(columns.values()), list(columns))
 
 
-def rows_of_builder(builder: ShardBuilder) -> pa.Table:
-    return rows_of(builder.schema, builder.samples, builder.nulls)
-
-
 def rows_in_runs(builder: ShardBuilder) -> Iterator[pa.Table]:
-    """The same rows in a few tables. That halves the time for small samples, as memory is used again."""
+    """A shard's rows in a few tables. That halves the time for small samples, as memory is used again."""
     for start in range(0, len(builder.samples), _RUN):
         rows = range(start, start + _RUN) if builder.nulls else ()
         nulls = {row - start: builder.nulls[row] for row in rows if row in builder.nulls}
         yield rows_of(builder.schema, builder.samples[start : start + _RUN], nulls)
-
-
-def rows_of_shard(schema: Schema, content: Buffer, header: Header) -> pa.Table:
-    bodies = [bytes(content[start:end]) for start, end in pairwise(header.offsets)]
-    return rows_of(schema, bodies, header.nulls or {})
 
 
 def source_of(name: str, stored: Collection[str]) -> str:

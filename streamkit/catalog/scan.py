@@ -1,11 +1,12 @@
 """The catalog's rows for shards that are already stored."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import pyarrow as pa
 
 from streamkit.catalog.file import CatalogBuilder, CatalogFile
-from streamkit.catalog.rows import rows_of_shard, side_by_side
+from streamkit.catalog.rows import rows_of, side_by_side
 from streamkit.mds.index import Index, damaged
 from streamkit.mds.shard import ShardInfo
 from streamkit.mds.stored import read_shard, shards_at_once
@@ -18,7 +19,8 @@ def stored_rows(store: Store, index: Index, shard: ShardInfo) -> pa.Table:
     _, content, header = read_shard(store, shard)
     try:
         index.check_schema(header.root)
-        return rows_of_shard(index.schema, content, header)
+        bodies = [bytes(content[start:end]) for start, end in pairwise(header.offsets)]
+        return rows_of(index.schema, bodies, header.nulls or {})
     except ValueError as error:
         raise damaged(store, shard, error) from None
 

@@ -1,6 +1,5 @@
 """Reading whole shards and catalogs back from a store, with every check."""
 
-import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
@@ -9,7 +8,7 @@ from streamkit.mds.decoder import Decoder
 from streamkit.mds.index import Index, Layer, damaged
 from streamkit.mds.shard import FileInfo, Header, ShardInfo, check_samples
 from streamkit.stores import Store, with_retries
-from streamkit.stores.base import Buffer
+from streamkit.stores.base import Buffer, md5_of
 from streamkit.units import MB
 
 
@@ -27,7 +26,7 @@ def read_shard(store: Store, shard: ShardInfo) -> tuple[bytes, Buffer, Header]:
             if entry.size and entry.size != shard.stored.size:
                 raise ValueError(f"it has {entry.size} bytes, not {shard.stored.size}")
             stored = store.read(shard.stored.name, shard.stored.size, limit=shard.stored.size)
-            if entry.md5 and hashlib.md5(stored, usedforsecurity=False).hexdigest() != entry.md5:
+            if entry.md5 and md5_of([stored]) != entry.md5:
                 raise ValueError("it does not match the store's checksum")
             content = shard.unpack(stored)
             return stored, content, check_samples(shard, content)

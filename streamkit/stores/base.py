@@ -9,7 +9,7 @@ import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -247,10 +247,8 @@ class Store(ABC):
 
     def delete(self, name: str) -> None:
         """Remove a file, if it exists."""
-        try:
+        with suppress(NotFoundError):
             with_retries([self], lambda _: self._delete(name))
-        except NotFoundError:
-            return
 
     def estimate(self, reads: int, writes: int) -> str | None:
         """What reading and writing so many files costs, in a sentence, if this store rations requests."""

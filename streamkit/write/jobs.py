@@ -141,14 +141,14 @@ def store_shards(
 ) -> None:
     """Store the `shards` that were built from `builder`, and note them and their rows in `receipt`."""
     from streamkit.catalog.file import pack
-    from streamkit.catalog.rows import rows_of_builder
+    from streamkit.catalog.rows import rows_of
 
     for shard in shards:
         for store in stores:
             store.write(shard.info.stored.name, *shard.parts)
         receipt.shards.append(shard.info)
         merge_shapes(receipt.shapes, shard.shapes)
-    receipt.rows.append(pack(rows_of_builder(builder)))
+    receipt.rows.append(pack(rows_of(builder.schema, builder.samples, builder.nulls)))
 
 
 Results = Generator[FinishedJob, None, None]

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 
 import google.auth
 from google.auth import api_key, exceptions
@@ -33,7 +33,11 @@ def load(given: object, url: str) -> Any:
     if isinstance(given, Credentials):
         return with_scopes_if_required(given, _SCOPES)
     try:
-        info: Any = json.loads(Path(given).expanduser().read_bytes()) if _is_path(given) else given
+        info: Any = (
+            json.loads(Path(given).expanduser().read_bytes())
+            if isinstance(given, str | os.PathLike)
+            else given
+        )
         if isinstance(info, Mapping) and "private_key" in info:
             return service_account.Credentials.from_service_account_info(info, scopes=_SCOPES)
         return user.Credentials.from_authorized_user_info(info)
@@ -54,10 +58,6 @@ def from_api_key(key: object) -> Any:
             "console; a JSON key file goes in `credentials`."
         )
     return api_key.Credentials(text)
-
-
-def _is_path(given: object) -> TypeGuard[str | os.PathLike[str]]:
-    return isinstance(given, str | os.PathLike)
 
 
 def refresh(credentials: Any, request: Request, timeout: float, url: str) -> None:
