@@ -38,7 +38,9 @@ def _content_md5(data: bytes) -> str:
 class MultipartUpload(ABC):
     """Keeps the receipts of the parts that have arrived, so that each attempt sends only the rest."""
 
-    def __init__(self) -> None:
+    def __init__(self, call: Callable[..., Any]) -> None:
+        #: Makes a request about the object. Each service says with which arguments.
+        self._call = call
         self._id = ""
         self._receipts: dict[int, str] = {}
 
@@ -94,10 +96,6 @@ class MultipartUpload(ABC):
 class S3MultipartUpload(MultipartUpload):
     """S3's multipart upload. `call(operation, **arguments)` makes a request about the object."""
 
-    def __init__(self, call: Callable[..., Any]) -> None:
-        super().__init__()
-        self._call = call
-
     def _begin(self) -> str:
         return str(self._call("create_multipart_upload")["UploadId"])
 
@@ -121,10 +119,6 @@ class GcsMultipartUpload(MultipartUpload):
     `call(method, body, headers=..., **query)` makes a request about the object, and gives the reply's headers
     and body.
     """
-
-    def __init__(self, call: Callable[..., Any]) -> None:
-        super().__init__()
-        self._call = call
 
     def _begin(self) -> str:
         _, reply = self._call("POST", headers={"Content-Type": "application/octet-stream"}, uploads="")
@@ -151,10 +145,6 @@ class GcsMultipartUpload(MultipartUpload):
 
 class AzureBlockUpload(MultipartUpload):
     """Azure's staged blocks. `call(method, **arguments)` calls a method of the blob's client."""
-
-    def __init__(self, call: Callable[..., Any]) -> None:
-        super().__init__()
-        self._call = call
 
     def _begin(self) -> str:
         return uuid.uuid4().hex
