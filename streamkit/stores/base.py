@@ -98,8 +98,10 @@ class Store(ABC):
     def link(self) -> LinkReport:
         return budget_for(self.server).report() if self.server else LinkReport()
 
-    def child(self, name: str) -> Self:
-        """The store of a subfolder."""
+    def child(self, name: str | None) -> Self:
+        """The store of a subfolder. With no name, as for a dataset without splits, it is this store."""
+        if not name:
+            return self
         child = copy.copy(self)
         child._address = self._join(name.strip("/"))
         return child

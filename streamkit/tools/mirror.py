@@ -60,7 +60,7 @@ def _copy_datasets(source: Store, datasets: Datasets, dest: Store, overwrite: bo
     """Copy the `datasets` at `source`. Returns how many shards were copied, and how many were there."""
     if source.url.rstrip("/") == dest.url.rstrip("/"):
         raise ConfigError(f"{source.url} is both the source and the mirror. Choose another place.")
-    copies = {name: Destination([dest.child(name) if name else dest], "overwrite") for name in datasets}
+    copies = {name: Destination([dest.child(name)], "overwrite") for name in datasets}
     for name, copy in copies.items():
         # An earlier state of a dataset that was appended to is brought up to date.
         old = copy.current.shards if copy.current else ()

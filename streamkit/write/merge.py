@@ -129,7 +129,7 @@ def _unfinished_uploads(root: Store, names: Sequence[str]) -> dict[str, UploadPl
     """The plans that are `merge`'s to publish, by folder."""
     ending, plans = f"/{FOLDER}/{PLAN_NAME}", {}
     for folder in (f"/{name}".removesuffix(ending)[1:] for name in names if f"/{name}".endswith(ending)):
-        store = root.child(folder) if folder else root
+        store = root.child(folder)
         plan = Journal([store]).load_plan()
         if plan is None and store.exists(ending[1:]):
             raise DataError(f"The plan of the upload to {store.url} is damaged. Run any of its parts again.")
@@ -150,7 +150,7 @@ def _unfinished_uploads(root: Store, names: Sequence[str]) -> dict[str, UploadPl
 
 
 def _completed(name: str, roots: Sequence[Store], plan: UploadPlan) -> CompletedUpload:
-    stores = [root.child(name) if name else root for root in roots]
+    stores = [root.child(name) for root in roots]
     journal, url = Journal(stores), stores[0].url
     if plan.mirrors != len(stores) - 1:
         raise ConfigError(f"The upload to {url} has {plan.mirrors} mirror(s). Give each with --mirror.")

@@ -190,7 +190,7 @@ class SplitUpload:
 
     def __init__(self, name: str, samples: SplitSamples, roots: Sequence[Store], mode: Mode) -> None:
         self.name, self.samples, self._mode = name, samples, mode
-        self.stores = [root.child(name) if name else root for root in roots]
+        self.stores = [root.child(name) for root in roots]
         self.journal = Journal(self.stores)
         self.url = self.stores[0].url
         # The one look at the dataset: all that is decided from it holds only while it stays the same.

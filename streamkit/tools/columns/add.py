@@ -68,8 +68,8 @@ def add_columns(
         >>> sk.add_columns("gs://bucket/photos", lambda s: {"vector": embed(s["image"])}, columns=["image"])
     """
     workers = None if workers is None else whole_number(workers, "workers")
-    root = open_store(url, storage_options)
-    root, earlier = root.child(split) if split else root, None
+    root = open_store(url, storage_options).child(split)
+    earlier = None
     datasets = datasets_at(root)
     if replace and callable(values):
         earlier = EarlierIndexes(root, fingerprint(columns, code_of(values)))
