@@ -19,7 +19,7 @@ from streamkit.catalog.image_size import image_size
 from streamkit.mds.arrays import DTYPE_TAGS
 from streamkit.mds.columns import ColumnType, codec_for
 from streamkit.mds.schema import Schema
-from streamkit.mds.shard import SMALL_SAMPLE, ShardBuilder
+from streamkit.mds.shard import SMALL_SAMPLE, ShardBuilder, inverted
 
 LONGEST_TEXT, _LONGEST_KEY = 256, 4096  # bytes
 _RUN = 4096  # samples
@@ -217,10 +217,7 @@ def rows_of(schema: Schema, bodies: Sequence[bytes], nulls: Mapping[int, Sequenc
         bounds.append(bounds[-1] + (next(stated) if size is None else size))
     if (bounds[-1] != samples.sizes).any():
         raise ValueError("a sample's columns do not add up to its size")
-    absent: dict[str, list[int]] = {}
-    for row, names in nulls.items():
-        for name in names:
-            absent.setdefault(name, []).append(row)
+    absent: dict[str, list[int]] = inverted(nulls)
     valid = np.ones((len(schema.names), len(bodies)), bool)
     places = {name: place for place, name in enumerate(schema.names)}
     for field in schema.root.walk() if absent else ():

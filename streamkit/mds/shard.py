@@ -36,6 +36,15 @@ def is_own_name(name: str) -> bool:
     return _OWN_NAME.search(name) is not None
 
 
+def inverted(lists: Mapping[Any, Iterable[Any]]) -> dict[Any, list[Any]]:
+    """For each item, the keys that list it. It turns the None fields by row into rows by field, and back."""
+    keys_by_item: dict[Any, list[Any]] = {}
+    for key, items in lists.items():
+        for item in items:
+            keys_by_item.setdefault(item, []).append(key)
+    return keys_by_item
+
+
 class FileInfo(NamedTuple):
     """A shard's file, as the index describes it."""
 
@@ -137,10 +146,7 @@ class ShardBuilder:
         self, number: int, compression: str | None, hashes: Sequence[str], size_limit: int | None
     ) -> BuiltShard:
         """Raises ValueError if the shard would pass `MAX_SHARD_BYTES`."""
-        nulls: dict[str, list[int]] = {}
-        for row, names in self.nulls.items():
-            for name in names:
-                nulls.setdefault(name, []).append(row)
+        nulls = inverted(self.nulls)
         bodies = self.samples
         checksums = np.fromiter(map(xxh3_64_intdigest, bodies), "<u8", len(bodies))
         own = {"version": FORMAT_VERSION, "schema": self.schema.root.to_json(), "nulls": nulls}
@@ -204,10 +210,7 @@ def read_header(info: ShardInfo, read: Callable[[int, int], Buffer]) -> Header:
             raise ValueError(f"it has format version {own['version']!r}; upgrade streamkit to read it")
         checksums = np.frombuffer(base64.b64decode(own["checksums"]), "<u8").astype(np.uint64)
         root = Field.from_json(own["schema"])
-        nulls: dict[int, list[str]] = {}
-        for name, rows in own["nulls"].items():
-            for row in rows:
-                nulls.setdefault(row, []).append(name)
+        nulls: dict[int, list[str]] = inverted(own["nulls"])
     except (LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"its JSON block is malformed ({error!r:.80})") from None
     if len(checksums) != count:
