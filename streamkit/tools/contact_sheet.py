@@ -89,10 +89,9 @@ def _caption(split: str, sample: Mapping[str, Any], classes: Mapping[str, str]) 
 
 
 def contact_sheet(
-    samples: Sequence[tuple[str, Mapping[str, Any]]], names: Sequence[str] | Mapping[str, str]
+    samples: Sequence[tuple[str, Mapping[str, Any]]], classes: Mapping[str, str]
 ) -> Image.Image | None:
-    """`samples` come with their splits; `names` are the classes'. None if nothing looks like an image."""
-    classes = names if isinstance(names, Mapping) else {str(n): name for n, name in enumerate(names)}
+    """`samples` come with their splits; `classes` names each label. None if nothing looks like an image."""
     cells = []
     for split, sample in samples:
         pictures = {name: _picture(value) for name, value in sample.items() if name != "boxes"}

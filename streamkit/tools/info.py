@@ -8,6 +8,7 @@ from streamkit.mds.index import Index
 from streamkit.stores import Location, Options, Store, open_store
 from streamkit.tools.datasets import datasets_at, passed_over
 from streamkit.tools.statistics import catalog_facts, catalog_lines
+from streamkit.tools.summary import names_by_label
 from streamkit.units import format_size
 from streamkit.write.describe import column_lines, describe_columns
 
@@ -30,13 +31,14 @@ def info(url: Location, as_json: bool, options: Options) -> None:
             size += f" ({format_size(own['stored_bytes'])} with {', '.join(own['compression'])})"
         print(f"{own['url']}: {own['samples']:,} samples in {own['shards']:,} shard(s), {size}")
         print(*column_lines(index.joined.schema, index.joined.shapes), sep="\n")
-        if classes := index.metadata.get("classes"):
-            pairs = list(classes.items() if isinstance(classes, dict) else enumerate(classes))
+        classes = names_by_label(index.metadata.get("classes"))
+        if classes:
+            pairs = list(classes.items())
             more = f", and {len(pairs) - 10:,} more" if len(pairs) > 10 else ""
             print("  Classes: " + ", ".join(f"{number} {label}" for number, label in pairs[:10]) + more)
         if index.added:
             print(f"  Added: {', '.join(index.added)}")
-        print(*catalog_lines(own["catalog"], index.metadata.get("classes")), sep="\n")
+        print(*catalog_lines(own["catalog"], classes), sep="\n")
     for line in chain(*passed_over(store, datasets)):
         print(line)
 

@@ -13,7 +13,7 @@ from streamkit.mds.stored import stored_samples
 from streamkit.stores import Location, Options, Store, open_store
 from streamkit.tools.contact_sheet import contact_sheet
 from streamkit.tools.datasets import datasets_at
-from streamkit.tools.summary import summary
+from streamkit.tools.summary import names_by_label, summary
 
 
 def preview(url: Location, count: int, png: Path | None, options: Options) -> None:
@@ -24,7 +24,7 @@ def preview(url: Location, count: int, png: Path | None, options: Options) -> No
         print(f"{store.url}: {len(samples)} of {index.samples:,} samples", *_table(samples), "", sep="\n")
         shown += [(split, sample) for sample in samples]
     if png:
-        sheet = contact_sheet(shown, index.metadata.get("classes", ()))
+        sheet = contact_sheet(shown, names_by_label(index.metadata.get("classes")))
         if sheet is None:
             raise ConfigError("No column holds images, or arrays shaped like them. Leave out --png.")
         sheet.save(png, "PNG")

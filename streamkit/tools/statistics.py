@@ -56,12 +56,10 @@ def _column_facts(values: pa.ChunkedArray, stored: bool) -> dict[str, Any]:
     return facts
 
 
-def catalog_lines(facts: Mapping[str, Any], classes: Any) -> Iterator[str]:
+def catalog_lines(facts: Mapping[str, Any], names: Mapping[str, Any]) -> Iterator[str]:
     if "problem" in facts:
         yield f"  {facts['problem']}"
         return
-    pairs = enumerate(classes) if isinstance(classes, list) else (classes or {}).items()
-    names = {str(number): name for number, name in pairs}
     yield "  In the catalog:" if facts["columns"] else "  The catalog has no columns but the key."
     width = max(map(len, facts["columns"]), default=0)
     for name, column in facts["columns"].items():

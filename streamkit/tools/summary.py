@@ -21,3 +21,9 @@ def summary(value: Any) -> str:
     # What a dataset holds must not steer the terminal.
     text = " ".join("".join(c if c.isprintable() else " " for c in text[: 4 * _WIDEST]).split())
     return text if len(text) <= _WIDEST else text[: _WIDEST - 3] + "..."
+
+
+def names_by_label(classes: Any) -> dict[str, Any]:
+    """A dataset's `classes`, which are a list, a dict or None, by each label as text."""
+    pairs = classes.items() if isinstance(classes, dict) else enumerate(classes or ())
+    return {str(label): name for label, name in pairs}
