@@ -33,6 +33,22 @@ def threads_live(
     return getpid() == owner and not is_finalizing()
 
 
+class ForkSafeLock:
+    """A lock that starts out free in a forked or unpickled copy."""
+
+    def __init__(self) -> None:
+        self._locks: dict[int, threading.RLock] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()
+
+    def __enter__(self) -> None:
+        self._locks.setdefault(os.getpid(), threading.RLock()).acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._locks[os.getpid()].release()
+
+
 class Cancelled(BaseException):
     """Ends work whose `Cancellation` has come. Like asyncio's, it passes through `except Exception`."""
 

@@ -3,7 +3,6 @@
 import asyncio
 import copy
 import os
-import threading
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
@@ -21,7 +20,7 @@ from streamkit.stores.download import split
 from streamkit.stores.redact import redact, secrets_in
 from streamkit.stores.retry import with_retries
 from streamkit.stores.transfer import Transfer
-from streamkit.threads import wait
+from streamkit.threads import ForkSafeLock, wait
 
 T = TypeVar("T")
 
@@ -37,16 +36,10 @@ _VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_
 _clients: dict[tuple[int, str], Any] = {}
 _built_at: dict[tuple[int, str], float] = {}
 _retired: list[Any] = []
-_building = threading.Lock()
+_building = ForkSafeLock()
 
 
-def _after_fork() -> None:
-    global _building
-    _building = threading.Lock()
-    fsspec.asyn.reset_lock()  # older fsspec keeps the parent's dead event loop
-
-
-system.at_fork(after_in_child=_after_fork)
+system.at_fork(after_in_child=fsspec.asyn.reset_lock)  # older fsspec keeps the parent's dead event loop
 
 
 class RemoteStore(Store):

@@ -1,7 +1,6 @@
 """Single signed, paced requests to the Drive API. Retrying is the caller's job."""
 
 import os
-import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -14,6 +13,7 @@ from streamkit.errors import ConfigError
 from streamkit.stores.drive import auth, quota
 from streamkit.stores.drive.refusals import SIGN_IN, garbled, refusal, unreachable
 from streamkit.stores.faults import AccessError
+from streamkit.threads import ForkSafeLock
 from streamkit.units import MB
 
 Json = dict[str, Any]
@@ -34,22 +34,6 @@ def _transport() -> tuple[requests.Session, Request]:
         # google-auth's wrapper closes the session when it is collected, so it is kept too.
         _sessions.setdefault(os.getpid(), (session, Request(session)))
     return _sessions[os.getpid()]
-
-
-class ForkSafeLock:
-    """A lock that starts out free in a forked or unpickled copy."""
-
-    def __init__(self) -> None:
-        self._locks: dict[int, threading.RLock] = {}
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return type(self), ()
-
-    def __enter__(self) -> None:
-        self._locks.setdefault(os.getpid(), threading.RLock()).acquire()
-
-    def __exit__(self, *_: object) -> None:
-        self._locks[os.getpid()].release()
 
 
 class DriveClient:

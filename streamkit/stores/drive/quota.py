@@ -2,7 +2,6 @@
 
 import os
 import struct
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import platformdirs
 
 from streamkit import system
+from streamkit.threads import ForkSafeLock
 
 DEFAULT_QUOTA = 325_000  # units a minute, per user
 GET, LIST, DOWNLOAD, EDIT = 5, 100, 200, 50
@@ -19,16 +19,8 @@ _SHARE, _BURST_SECONDS = 0.92, 3.0
 _LONGEST_QUEUE = 600.0  # a time further off than this was written under another clock
 _TIME = struct.Struct("d")
 
-_lock = threading.Lock()
+_lock = ForkSafeLock()
 _paid_until = 0.0
-
-
-def _after_fork() -> None:
-    global _lock
-    _lock = threading.Lock()
-
-
-system.at_fork(after_in_child=_after_fork)
 
 
 def seconds_for(units: float, quota: float) -> float:

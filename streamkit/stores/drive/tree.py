@@ -7,9 +7,10 @@ from typing import Any
 
 from streamkit.errors import StoreError, TransientError
 from streamkit.stores.drive import address, items, quota, recent, search
-from streamkit.stores.drive.client import DriveClient, ForkSafeLock, Json
+from streamkit.stores.drive.client import DriveClient, Json
 from streamkit.stores.drive.items import DriveItem
 from streamkit.stores.drive.refusals import garbled
+from streamkit.threads import ForkSafeLock
 
 
 class DriveTree:
