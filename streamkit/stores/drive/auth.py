@@ -33,11 +33,9 @@ def load(given: object, url: str) -> Any:
     if isinstance(given, Credentials):
         return with_scopes_if_required(given, _SCOPES)
     try:
-        info: Any = (
-            json.loads(Path(given).expanduser().read_bytes())
-            if isinstance(given, str | os.PathLike)
-            else given
-        )
+        info: Any = given
+        if isinstance(given, str | os.PathLike):
+            info = json.loads(Path(given).expanduser().read_bytes())
         if isinstance(info, Mapping) and "private_key" in info:
             return service_account.Credentials.from_service_account_info(info, scopes=_SCOPES)
         return user.Credentials.from_authorized_user_info(info)
