@@ -34,13 +34,11 @@ def measure(folder: str) -> None:
     import streamkit as sk
 
     dataset = sk.StreamingDataset(folder, local=f"{folder}/cache", shuffle=True, world=sk.World(5, 8))
-    state = sk.StreamingDataLoader(dataset, 256).state_dict()
+    loader = sk.StreamingDataLoader(dataset, 256)
+    state = loader.state_dict()
     for position in (0, 123_456_789, SHARDS * SAMPLES - 4096):
-        # There are no shards to read, so this stops one step short of the public surface.
-        steps = dataset.data_view.steps(
-            dataset.data_view.load(state | {"epoch": 7, "position": position}), 256
-        )
-        assert len(set(next(iter(steps)).samples.tolist())) == 256
+        loader.load_state_dict(state | {"epoch": 7, "position": position})
+        assert len(set(loader.samples_at(len(loader) - loader.batches_left, epoch=7))) == 8 * 256
     peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line)
     print(json.dumps([time.perf_counter() - began, int(peak.split()[1]) / 1024]))
 

@@ -60,7 +60,7 @@ def accuracy(outputs):
 trainer = StreamingTrainer(
     model,
     settings,
-    train_dataset=sk.StreamingDataset(args.out / "reviews", split="train", shuffle=True, transform=tokenize),
+    train_dataset=sk.StreamingDataset(args.out / "reviews", split="train", transform=tokenize),
     eval_dataset=sk.StreamingDataset(args.out / "reviews", split="val", transform=tokenize),
     processing_class=tokenizer,  # pads each batch
     compute_metrics=accuracy,

@@ -18,11 +18,11 @@ from streamkit.errors import (
 
 if TYPE_CHECKING:
     from streamkit.augment import compile_transform
-    from streamkit.read.dataset import StreamingDataset
-    from streamkit.read.distributed import World
-    from streamkit.read.loader import StreamingDataLoader
-    from streamkit.read.local import LocalDataset
-    from streamkit.read.streams import Stream
+    from streamkit.read.dataset.dataset import StreamingDataset
+    from streamkit.read.dataset.streams import Stream
+    from streamkit.read.loader.loader import StreamingDataLoader
+    from streamkit.read.loader.world import World
+    from streamkit.read.mosaic.local import LocalDataset
     from streamkit.tools.columns.add import add_columns
     from streamkit.write.convert import convert
     from streamkit.write.merge import merge_index
@@ -34,12 +34,12 @@ __version__ = "0.2.0"
 # Imported on first use, so that the command line starts without torch.
 _LAZY = {
     "Conversion": "write.upload",
-    "LocalDataset": "read.local",
+    "LocalDataset": "read.mosaic.local",
     "MDSWriter": "write.writer",
-    "Stream": "read.streams",
-    "StreamingDataLoader": "read.loader",
-    "StreamingDataset": "read.dataset",
-    "World": "read.distributed",
+    "Stream": "read.dataset.streams",
+    "StreamingDataLoader": "read.loader.loader",
+    "StreamingDataset": "read.dataset.dataset",
+    "World": "read.loader.world",
     "add_columns": "tools.columns.add",
     "compile_transform": "augment",
     "convert": "write.convert",

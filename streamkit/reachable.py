@@ -12,6 +12,8 @@ from itertools import islice
 from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
+
 # A long list of data must not hold up the search.
 _MOST_ITEMS, _MOST_OBJECTS = 1_000, 100_000
 _LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -20,15 +22,38 @@ _WRAPPERS = {MethodType, BuiltinMethodType, partial, staticmethod, classmethod, 
 
 
 def reachable(functions: Iterable[Any], avoid: Collection[Any]) -> Iterator[Any]:
-    """Each once, in an order that is the same in every process. Libraries' code is not followed."""
+    """Each object once, in an order that is the same in every process. Libraries' code is not followed."""
     waiting, seen = list(functions), {id(value): value for value in avoid}
     # A user's own project may be installed like a library.
     own = {_package(value) for value in waiting if isinstance(value, FunctionType | MethodType)}
     while waiting and len(seen) < _MOST_OBJECTS:
-        if type(value := waiting.pop()) not in _PLAIN and id(value) not in seen:
+        value = waiting.pop()
+        if type(value) in _PLAIN:
+            yield value
+        elif id(value) not in seen:
             seen[id(value)] = value
             yield value
             waiting += _held_by(value, own)
+
+
+def settings_of(functions: Iterable[Any]) -> list[Any]:
+    """Values that compare unequal to an earlier call's if the user has changed what the functions reach."""
+    return list(map(_setting, reachable(functions, avoid=())))
+
+
+def _setting(value: Any) -> Any:
+    kind = type(value)
+    if kind in _PLAIN:
+        return value
+    if kind is FunctionType:
+        return value.__code__
+    if issubclass(kind, set | frozenset):
+        return frozenset(value)
+    if kind is np.ndarray or issubclass(kind, np.generic):
+        return value.flat[:_MOST_OBJECTS].tobytes()
+    if hasattr(kind, "data_ptr") and not value.is_inference():  # a tensor, which counts its changes
+        return id(value), value._version
+    return kind
 
 
 def _held_by(value: Any, own: Collection[str]) -> Iterable[Any]:

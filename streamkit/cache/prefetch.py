@@ -16,6 +16,7 @@ from streamkit import system
 from streamkit.cache import descriptors, leases, sizing
 from streamkit.cache.shards import ShardReader
 from streamkit.open_files import most_downloads
+from streamkit.order.hashing import Ints
 from streamkit.order.sequence import Order, Visits
 from streamkit.stores.download import RANGE_SIZE
 from streamkit.threads import Cancellation, Cancelled
@@ -28,24 +29,14 @@ system.at_fork(after_in_child=_fetching.clear)
 
 
 class Prefetcher:
-    """Fetches shards on threads ahead of a loader, and tells the cache which ones it will need.
+    """Fetches shards on threads ahead of a loader, and tells the cache which ones it will need."""
 
-    `changed`, a condition on `lock`, is the caller's. It is notified when `frontier` may have moved.
-    """
-
-    def __init__(
-        self,
-        shards: ShardReader,
-        order: Order,
-        in_flight: int,
-        lock: threading.RLock,
-        changed: threading.Condition,
-        cancellation: Cancellation,
-    ) -> None:
+    def __init__(self, shards: ShardReader, order: Order, in_flight: int, cancellation: Cancellation) -> None:
         demand, shards = sizing.CacheDemand.of(shards, order), shards.files
         # Weakly, or threads that are slow to end would keep a dropped dataset's limit in force.
         self._shards: ShardReader = weakref.proxy(shards)
-        self._changed, self._cancellation = changed, cancellation
+        self._cancellation, lock = cancellation, threading.RLock()
+        self._changed = threading.Condition(lock)  # notified when a download has ended
         with shards.cache.explained():
             capacity = shards.cache.capacity(shards.cache.used())
         self._horizon = sizing.horizon(demand, order, capacity, in_flight)
@@ -55,15 +46,15 @@ class Prefetcher:
         self._visits = Visits.join([])
         self._waiting: list[tuple[int, int]] = []  # a heap of (first position, shard)
         self._running: list[tuple[int, int]] = []
-        self._now = self._base = self._end = 0
+        self._reading: list[int] = []  # the first position of each chunk that is being read
+        self._next = self._now = self._base = self._end = 0
         self._paused_until = 0
         self._lease: tuple[Path, int] | None = None
         self._largest = int(shards.cached_sizes.max())
         self._started = self._warm = False
         self._idle = 0  # threads that are waiting for work, or are about to
         self._wanted = threading.Condition(lock)
-        #: Set when a shard that is needed now cannot be fetched.
-        self.error: Exception | None = None
+        self._error: Exception | None = None  # set when a shard that is needed now cannot be fetched
 
     def start(self) -> None:
         with self._changed:
@@ -97,8 +88,41 @@ class Prefetcher:
                     self._lease, lease, self._base, self._end = lease, self._lease, start, end
             _end_lease(lease)
 
-    def advance(self, now: int) -> None:
-        """Every position before `now` has been read. Call with `changed` held."""
+    def move_to(self, position: int) -> None:
+        """Nothing before `position` is still to be taken."""
+        with self._changed:
+            self._next = position
+            self._advance()
+
+    def take(self, times: Ints, at_hand: bool) -> tuple[int, float]:
+        """Wait until the first of `times` can be read. Says how many can, and the seconds that it waited.
+
+        Samples that are `at_hand` need no shard. `done` must follow.
+        """
+        first, waited = int(times[0]), 0.0
+        with self._changed:
+            self.move_to(first)
+            while not at_hand and self._frontier <= first:
+                self._cancellation.check()
+                if self._error:
+                    raise self._error
+                began = time.perf_counter()
+                system.keyboard_wait(self._changed.wait)
+                waited += time.perf_counter() - began
+            frontier = self._frontier
+            count = len(times) if at_hand or times[-1] < frontier else int(np.searchsorted(times, frontier))
+            self._reading.append(first)
+            self._next = int(times[count - 1]) + 1
+        return count, waited
+
+    def done(self, times: Ints) -> None:
+        with self._changed:
+            self._reading.remove(times[0])
+            self._advance()
+
+    def _advance(self) -> None:
+        """Call with the lock held."""
+        now = min([self._next, *self._reading])  # every position before it has been read
         if now > self._now:
             self._now = now
             if self._lease:
@@ -108,8 +132,8 @@ class Prefetcher:
             self._wake()
 
     @property
-    def frontier(self) -> float:
-        """Every position before this has its shard on disk. Call with `changed` held."""
+    def _frontier(self) -> float:
+        """Every position before this has its shard on disk. Call with the lock held."""
         return min((first for first, _ in (*self._running, *self._waiting[:1])), default=math.inf)
 
     def close(self) -> None:
@@ -117,6 +141,7 @@ class Prefetcher:
         with self._changed:
             lease, self._lease = self._lease, None
             self._wanted.notify_all()
+            self._changed.notify_all()
         _end_lease(lease)
 
     def _most_running(self) -> int:
@@ -127,7 +152,7 @@ class Prefetcher:
         return min(max(_RANGES_QUEUED * RANGE_SIZE // self._largest, few), _MOST_RUNNING)
 
     def _wake(self) -> None:
-        """Set one thread to work, which wakes the next. Call with `changed` held."""
+        """Set one thread to work, which wakes the next. Call with the lock held."""
         if self._is_due() and self._idle:
             self._wanted.notify()
         elif self._is_due():
@@ -135,7 +160,7 @@ class Prefetcher:
             threading.Thread(target=self._work, name="streamkit-fetch", daemon=True).start()
 
     def _is_due(self) -> bool:
-        if not self._waiting or not self._started or self.error or self._cancellation.cancelled:
+        if not self._waiting or not self._started or self._error or self._cancellation.cancelled:
             return False
         distance = self._waiting[0][0] - self._now
         if distance > self._horizon or len(self._running) >= self._most_running():
@@ -174,7 +199,7 @@ class Prefetcher:
                 if not fetched:
                     heapq.heappush(self._waiting, visit)
                     if failure and first <= self._now:
-                        self.error = self.error or failure
+                        self._error = self._error or failure
                     # A failed shard is tried again when it is needed: the store may be back by then.
                     self._paused_until = first if failure else self._now + self._horizon // 8 + 1
                 self._changed.notify_all()

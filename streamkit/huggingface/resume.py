@@ -12,8 +12,9 @@ from typing import Any, Self
 from transformers import TrainerCallback
 
 from streamkit.errors import StateError, StreamkitWarning
-from streamkit.read.huggingface_internals import ResumedLoader
-from streamkit.read.loader import StreamingDataLoader
+from streamkit.huggingface.internals import ResumedLoader
+from streamkit.order.passes import Position
+from streamkit.read.loader.loader import StreamingDataLoader
 
 
 def _trainer_state(checkpoint: str | Path) -> Any:
@@ -96,14 +97,17 @@ class TrainingEpochs(ResumedLoader):
         """Gives the checkpoint's epoch and step."""
         saved = _trainer_state(checkpoint)
         epoch, begun = divmod(saved["epoch"] or 0, 1)
-        if begun:  # an epoch's start needs no position, and so the data may change there
-            ours = saved["stateful_callbacks"].get(PositionCallback.__name__, {})
-            if ours.get("step") != saved["global_step"]:
-                raise StateError(
-                    f"{checkpoint} was saved in the middle of an epoch by another Trainer, so it does not "
-                    "say which samples were seen. Pass ignore_data_skip=True to start that epoch afresh."
-                )
+        ours = saved["stateful_callbacks"].get(PositionCallback.__name__, {})
+        is_ours = ours.get("step") == saved["global_step"]
+        if begun and not is_ours:
+            raise StateError(
+                f"{checkpoint} was saved in the middle of an epoch by another Trainer, so it does not "
+                "say which samples were seen. Pass ignore_data_skip=True to start that epoch afresh."
+            )
+        if begun:
             self.loader.load_state_dict(ours["loader"])
+        elif is_ours:
+            self.loader.cursor.load_between_epochs(ours["loader"], Position(int(epoch)))
         self.loader.set_epoch(int(epoch))
         return int(epoch), saved["global_step"]
 

@@ -8,20 +8,21 @@ import torch
 from accelerate.utils import recursively_apply
 
 from streamkit.order.hashing import Ints
-from streamkit.read.accelerator import is_replica
-from streamkit.read.checkpoint import Position
-from streamkit.read.dataset import overrides
-from streamkit.read.loader import StreamingDataLoader, steps_from
+from streamkit.order.passes import Position
+from streamkit.read.dataset.dataset import StreamingDataset
+from streamkit.read.dataset.subclass import overrides
+from streamkit.read.loader.loader import StreamingDataLoader
+from streamkit.read.trainers import Purpose
 
 
 class RowOrder:
-    """Sorts the arrays that were gathered during epoch 0 of a prepared loader. Every rank must call it."""
+    """Sorts the arrays that were gathered in an evaluation of a prepared loader. Every rank must call it."""
 
     def __init__(self, accelerator: Any, loader: StreamingDataLoader) -> None:
         self._accelerator, self._loader = accelerator, loader
 
     def __call__(self, outputs: Any) -> Any:
-        if overrides(self._loader.dataset, "__iter__"):
+        if overrides(self._loader.dataset, StreamingDataset, "__iter__"):
             return outputs
         return recursively_apply(lambda rows: rows[self._rows], outputs, test_type=self._has_every_row)
 
@@ -30,17 +31,14 @@ class RowOrder:
 
     @cached_property
     def _rows(self) -> Ints:
-        loader, view = self._loader, self._loader.dataset.data_view
-        steps = steps_from(loader, Position(0))
-        own = np.full((1, len(steps), steps.batch_size), -1)
-        for number, step in enumerate(() if is_replica(loader) else steps):
-            own[0, number, : len(step.samples)] = step.samples
-        if steps.repeats:
-            own[0, -1, steps.unrepeated(len(steps) - 1)[1] :] = -1
+        loader: Any = self._loader
+        description = loader.dataset.data_description
+        plan = loader.plan(Position(0), loader.cursor.used_for(Purpose.EVALUATION))
+        own = np.full((1, len(plan), plan.batch_size), -1)
+        for number, step in enumerate(() if loader.iteration_context.is_replica else plan):
+            count = len(step.samples) - step.repeats
+            own[0, number, :count] = step.samples[:count]
         by_rank = self._accelerator.gather(torch.from_numpy(own).to(self._accelerator.device))
         samples = by_rank.transpose(0, 1).cpu().numpy()
-        read = samples[samples >= 0]
-        rows = np.argsort(read, kind="stable")
-        if view.indices is not None and np.array_equal(np.sort(view.indices), read[rows]):
-            rows[np.argsort(view.indices, kind="stable")] = rows.copy()
-        return rows
+        rows: Ints = np.argsort(samples[samples >= 0], kind="stable")
+        return description.listed(rows) if len(rows) == description.size else rows

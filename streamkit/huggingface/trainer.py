@@ -1,6 +1,5 @@
 """`StreamingTrainer`."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
@@ -8,26 +7,25 @@ from typing import Any
 
 from transformers import EvalPrediction, Trainer
 
-from streamkit.errors import StreamkitWarning
+from streamkit.huggingface.internals import TrainerInternals, with_totals
 from streamkit.huggingface.resume import TrainingEpochs, last_whole_checkpoint
 from streamkit.huggingface.rows import RowOrder
-from streamkit.read.dataset import StreamingDataset
-from streamkit.read.huggingface_internals import TrainerInternals, with_totals
-from streamkit.read.loader import StreamingDataLoader
+from streamkit.read.dataset.dataset import StreamingDataset
+from streamkit.read.loader.loader import StreamingDataLoader
 
 
 class StreamingTrainer(TrainerInternals, Trainer):  # type: ignore[misc]
     """transformers' `Trainer`, which reads each `StreamingDataset` through a `StreamingDataLoader`.
 
-    Every sample comes once in an epoch, in `evaluate` and in `predict`, on any number of processes. A
-    checkpoint resumes at the next sample, and no batch before that is read. Other datasets are left to
-    `Trainer`.
+    Training is shuffled by the Trainer's seed. Every sample comes once in an epoch, in `evaluate` and in
+    `predict`, on any number of processes. A checkpoint resumes at the next sample, and no batch before that
+    is read. Other datasets are left to `Trainer`.
 
     Args:
         *args, **kwargs: Those of `Trainer`.
 
     Example:
-        >>> train = StreamingDataset("gs://my-bucket/reviews", split="train", shuffle=True)
+        >>> train = StreamingDataset("gs://my-bucket/reviews", split="train")
         >>> trainer = StreamingTrainer(model, TrainingArguments("out"), train_dataset=train)
         >>> trainer.train(resume_from_checkpoint=True)
     """
@@ -37,7 +35,16 @@ class StreamingTrainer(TrainerInternals, Trainer):  # type: ignore[misc]
         if not isinstance(self.train_dataset, StreamingDataset):
             return super().get_train_dataloader()
         size, drop_last = self._training_batch_size(), self.args.dataloader_drop_last
-        return self._loader(self.train_dataset, "Training", size, drop_last)
+        return self._shuffled(self._loader(self.train_dataset, "Training", size, drop_last))
+
+    def _shuffled(self, loader: StreamingDataLoader) -> StreamingDataLoader:
+        """As the Trainer's own loader would be, unless the dataset or a checkpoint says otherwise."""
+        args = self.args
+        shuffle = getattr(args, "train_sampling_strategy", "random") != "sequential"
+        loader.cursor.suggest(
+            shuffle=shuffle, shuffle_seed=args.seed if args.data_seed is None else args.data_seed
+        )
+        return loader
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -63,6 +70,7 @@ class StreamingTrainer(TrainerInternals, Trainer):  # type: ignore[misc]
             persistent_workers=self.args.dataloader_persistent_workers,
             multiprocessing_context=getattr(self.args, "dataloader_multiprocessing_context", None),
         )
+        loader.evaluates = purpose != "Training"
         return self.accelerator.prepare_data_loader(loader)
 
     def num_examples(self, dataloader: Any) -> Any:
@@ -80,7 +88,9 @@ class StreamingTrainer(TrainerInternals, Trainer):  # type: ignore[misc]
             if not isinstance(loader := build(), StreamingDataLoader):
                 return loader
             stack.callback(loader.close)
-            epochs = TrainingEpochs(self, self.accelerator.prepare_data_loader(loader), checkpoint)
+            epochs = TrainingEpochs(
+                self, self.accelerator.prepare_data_loader(self._shuffled(loader)), checkpoint
+            )
             return stack.enter_context(epochs.followed())
 
         with ExitStack() as stack, _replaced(self, get_train_dataloader=get_train_dataloader):
@@ -94,8 +104,6 @@ class StreamingTrainer(TrainerInternals, Trainer):  # type: ignore[misc]
         if not isinstance(dataloader, StreamingDataLoader):
             return super().evaluation_loop(dataloader, *args, **kwargs)
         self.accelerator.prepare_data_loader(dataloader)
-        dataloader.set_epoch(0)
-        dataloader.prefetch_next_epoch = False
         in_order, metrics = RowOrder(self.accelerator, dataloader), self.compute_metrics
 
         def compute_metrics(outputs: Any) -> Any:
@@ -111,15 +119,12 @@ class StreamingTrainer(TrainerInternals, Trainer):  # type: ignore[misc]
             # Or a rank's loss would be its part of the step's, and be weighed by its samples a second time.
             _replaced(self.args, average_tokens_across_devices=False),
             closing(dataloader),
-            warnings.catch_warnings(),
         ):
-            # The rows of those samples are left out.
-            warnings.filterwarnings("ignore", r"\d+ sample\(s\) are repeated", StreamkitWarning)
             output = super().evaluation_loop(dataloader, *args, **kwargs)
         return output._replace(
             predictions=in_order(output.predictions),
             label_ids=in_order(output.label_ids),
-            num_samples=dataloader.total_dataset_length,
+            num_samples=dataloader.dataset.size,
         )
 
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from streamkit.errors import ConfigError, StateError
 from streamkit.keras import internals
-from streamkit.read.loader import StreamingDataLoader
-from streamkit.read.training import TrainingProgress
+from streamkit.order.passes import Position
+from streamkit.read.loader.loader import StreamingDataLoader
 
 
 class _PositionLayer(keras.layers.Layer):  # type: ignore[misc]
@@ -54,7 +54,7 @@ class StreamingCallback(keras.callbacks.Callback):  # type: ignore[misc]
                 f"StreamingCallback takes a StreamingDataLoader, not a {type(loader).__name__}. Pass the "
                 "loader itself, also where `fit` is given `loader.to_tf_dataset()`."
             )
-        self._loader, self._progress, self._resume_from = loader, TrainingProgress(loader), resume_from
+        self._loader, self._resume_from = loader, resume_from
         self._epoch = self._steps_begun = 0
         self._started = False
 
@@ -64,7 +64,7 @@ class StreamingCallback(keras.callbacks.Callback):  # type: ignore[misc]
         internals.save_with(self.model, self._layer)
 
     def _position(self) -> dict[str, Any]:
-        state, left = self._progress.state()
+        state, left = self._loader.state_dict(), self._loader.batches_left
         finished = self._steps_begun and (not left or self._steps_begun >= (self.params["steps"] or np.inf))
         return {"epoch": self._epoch + bool(finished), "loader": state}
 
@@ -93,30 +93,34 @@ class StreamingCallback(keras.callbacks.Callback):  # type: ignore[misc]
             internals.set_initial_epoch(self.model, self._epoch)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._progress.begin_epoch(None if self._started else epoch)
+        cursor = self._loader.cursor
+        if not self._started:
+            self._trained = cursor.chosen or Position(epoch)
+            cursor.go_to(self._trained)
+        cursor.reads_ahead, cursor.trained = True, self._trained
         self._epoch, self._steps_begun, self._started = epoch, 0, True
         internals.set_initial_epoch(self.model, None)  # or the next `fit` would start there too
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         # Counted from here, since a callback that saves may hear of the step's end before this one.
-        self._progress.begin_step(self._batches_per_step)
+        self._loader.cursor.trained = self._loader.plan(self._trained).after(self._batches_per_step)
         self._steps_begun += self._batches_per_step
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if not self._progress.end_step():
+        cursor = self._loader.cursor
+        if cursor.consumed <= self._trained:
             raise ConfigError(
                 "`fit` trained on a batch that did not come straight from the StreamingCallback's loader, so "
                 "the position is unknown. Give both the same loader, read it nowhere else during an epoch, "
                 "and do not `cache` or `rebatch` its tf.data.Dataset."
             )
-
-    def on_test_end(self, logs: Any = None) -> None:
-        if self._started:  # validation may have read the same loader
-            self._progress.begin_epoch()
+        self._trained = cursor.chosen = cursor.trained = cursor.consumed
 
     def on_train_end(self, logs: Any = None) -> None:
         self._started = False
-        self._progress.end()
+        cursor = self._loader.cursor
+        cursor.go_to(cursor.consumed)
+        cursor.reads_ahead, cursor.trained = False, None
         internals.set_initial_epoch(self.model, None)
         position = self._position()
         self._layer.current = lambda: position  # the model must not keep the loader's workers alive

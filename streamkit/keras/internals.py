@@ -14,6 +14,11 @@ def set_initial_epoch(model: Any, epoch: int | None) -> None:
     model._initial_epoch = epoch
 
 
+def was_restored(model: Any) -> bool:
+    """Whether `BackupAndRestore` has found a backup."""
+    return model._initial_epoch is not None
+
+
 def after_train_begin(model: Any, action: Callable[[], None]) -> None:
     """Call `action` once, after the other callbacks' `on_train_begin`: Keras puts its `History` last."""
     history = model.history

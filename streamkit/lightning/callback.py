@@ -2,36 +2,45 @@
 
 from __future__ import annotations
 
+import os
 import time
 import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from lightning_utilities import apply_to_collection
 
-from streamkit.errors import StateError, StreamkitWarning
-from streamkit.lightning import internals
+from streamkit.lightning import internals, resume
 from streamkit.lightning.bases import Callback
-from streamkit.lightning.internals import ResumePoint
-from streamkit.read.distributed import Placement, World, set_trainer_placement
-from streamkit.read.loader import StreamingDataLoader
+from streamkit.lightning.internals import KEY, ResumePoint
+from streamkit.lightning.resume import our_loaders
+from streamkit.read.loader.cursor import Cursor
+from streamkit.read.loader.loader import StreamingDataLoader
+from streamkit.read.loader.world import Placement, World, set_trainer_placement
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
 
-_KEY = "streamkit"
 _STATS_SECONDS = 60.0  # `stats()` lists the cache folder
 
 
-def _loader(trainer: Trainer) -> StreamingDataLoader | None:
-    loader = trainer.train_dataloader
-    return loader if isinstance(loader, StreamingDataLoader) else None
+def callback_of(trainer: Any) -> StreamingCallback:
+    """The Trainer's own, which is added if it has none."""
+    for callback in trainer.callbacks:
+        if isinstance(callback, StreamingCallback):
+            return callback
+    callback = StreamingCallback()
+    # First, except that the Tuner looks for its own there. A new list, since the old may be in use.
+    trainer.callbacks = sorted([callback, *trainer.callbacks], key=lambda c: ".tuner." not in c.__module__)
+    return callback
 
 
 class StreamingCallback(Callback):
     """Makes every checkpoint resume at the next sample, and logs the training loader's `stats()`.
 
-    It also gives datasets the strategy's data rank, which under tensor parallelism is not the global one.
-    `StreamingDataModule` adds it by itself. With a `StreamingDataLoader` of your own, pass it to the Trainer.
+    It also gives datasets the strategy's data rank, which under tensor parallelism is not the global one. A
+    Trainer gets one as soon as it sets up a loader of ours. Pass it yourself if your hooks need that rank
+    sooner.
 
     Example:
         >>> Trainer(callbacks=[StreamingCallback()]).fit(model, loader, ckpt_path="last")
@@ -39,13 +48,21 @@ class StreamingCallback(Callback):
 
     def __init__(self) -> None:
         super().__init__()
+        self.is_set_up = False
+        #: By id, the loaders and datasets of ours that the training loop has asked for their length.
+        self.readers: dict[int, Any] = {}
         self._point: ResumePoint | None = None
         self._point_step: int | None = None  # None outside the training loop
-        self._resuming = self._repeats = False
+        self._loaded: tuple[ResumePoint, list[Any]] | None = None
+        self._cursors: list[Cursor] = []  # of the training loaders
+        self._seed: str | None = None
+        self._restore_metrics: Callable[[], None] | None = None
+        self._repeated: list[int] = []  # the loader of each batch that was predicted only to keep in step
+        self._skips = 0
         self._logged = 0.0
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._resuming, self._point_step = False, None
+        self.is_set_up, self._loaded, self._point_step = True, None, None
         if sampler := getattr(trainer.strategy, "distributed_sampler_kwargs", None):
             data = World(sampler["rank"], sampler["num_replicas"])
             set_trainer_placement(Placement(World(trainer.global_rank, trainer.world_size), data))
@@ -57,53 +74,46 @@ class StreamingCallback(Callback):
     ) -> None:
         self._advance_if_stepped(trainer)  # a callback that saves may run before this one
         if self._point:
-            checkpoint[_KEY] = self._point._asdict()
+            internals.save_point(checkpoint, self._point)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        if trainer.state.fn != "fit" or "loops" not in checkpoint:
-            return
-        self._resuming = True
-        if _KEY in checkpoint:
-            self._point, self._repeats = (
-                ResumePoint(*(checkpoint[_KEY][name] for name in ResumePoint._fields)),
-                False,
-            )
-            internals.rewind(checkpoint, self._point)
-        else:
-            self._point, self._repeats = internals.infer_resume_point(checkpoint)
+        if trainer.state.fn == "fit" and "loops" in checkpoint:
+            self._loaded = internals.take_point(checkpoint)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        loader, point = _loader(trainer), self._point if self._resuming else None
-        self._resuming, self._logged = False, time.monotonic()
-        if loader is None:
-            self._point = None
-            warnings.warn(
-                "The training data is not a single StreamingDataLoader, so a resume may repeat or skip "
-                "samples. To train on several datasets, mix them with `streams`.",
-                StreamkitWarning,
-                stacklevel=1,
-            )
-            return
-        if point:
-            internals.go_to(trainer, point, None if point.loader is None else _restore(loader, point.loader))
-            if self._repeats:
-                warnings.warn(
-                    f"The checkpoint does not say which samples epoch {point.epoch} had used, since it was "
-                    "saved with another loader. That epoch starts again from its beginning.",
-                    StreamkitWarning,
-                    stacklevel=1,
-                )
-        state = point.loader if point and point.epoch == trainer.current_epoch else None
-        self._point = ResumePoint(trainer.current_epoch, internals.batches_begun(trainer), state)
+        # Rank 0's, since `seed_everything(seed + rank)` must not give the ranks different orders.
+        self._seed = trainer.strategy.broadcast(os.environ.get("PL_GLOBAL_SEED"))
+        self._adopt_loaders(trainer)
+        loaded, self._loaded, self._logged = self._loaded, None, time.monotonic()
+        if loaded:
+            resume.go_on(trainer, *loaded, self.readers.values())
+        else:
+            resume.start(trainer)
+        states = [cursor.state() for cursor in self._cursors]
+        done = internals.batches_done(trainer) if trainer.fit_loop.restarting else 0
+        self._point = ResumePoint(trainer.current_epoch, internals.batches_begun(trainer), done, states)
         self._point_step = trainer.global_step
-        # A lone epoch has none after it.
-        loader.prefetch_next_epoch = trainer.current_epoch + 1 != trainer.max_epochs
+        for loader in our_loaders(trainer):  # a lone epoch has none after it
+            loader.prefetch_next_epoch = trainer.current_epoch + 1 != trainer.max_epochs
+
+    def _adopt_loaders(self, trainer: Trainer) -> None:
+        self._cursors = [loader.cursor for loader in our_loaders(trainer)]
+        self._skips = sum(cursor.skips for cursor in self._cursors)
+        for cursor in self._cursors if self._seed else ():
+            cursor.suggest(shuffle_seed=int(self._seed or 0) % 2**64)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if (loader := _loader(trainer)) is not None:
-            loader.set_epoch(trainer.current_epoch)
+        if self._point and self._cursors != [loader.cursor for loader in our_loaders(trainer)]:  # reloaded
+            self._adopt_loaders(trainer)
+            resume.begin_epoch(trainer, self._point.loaders)
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        skips = sum(cursor.skips for cursor in self._cursors)
+        if skips != self._skips:
+            self._skips = skips
+            internals.count_skipped(trainer, resume.batches_behind(trainer, internals.batches_done(trainer)))
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         if pl_module.automatic_optimization:
@@ -122,11 +132,34 @@ class StreamingCallback(Callback):
             self._advance(trainer, finished=True)
         self._log_stats(trainer, max(internals.logger_step(trainer) - 1, 0))
 
+    def on_validation_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        """A batch that only keeps this rank in step with the others must not count."""
+        batches = [getattr(loader, "current_batch", None) for loader in internals.current_loaders(trainer)]
+        is_repeat = any(batch and not batch.counted for batch in batches)
+        self._restore_metrics = internals.keep_metrics(trainer) if is_repeat else None
+
     def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if self._restore_metrics:
+            self._restore_metrics()
         internals.count_in_floats(trainer)  # evaluation takes its means before its epoch-end hooks
 
-    def on_test_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        internals.count_in_floats(trainer)
+    on_test_batch_start, on_test_batch_end = on_validation_batch_start, on_validation_batch_end
+
+    def on_predict_batch_start(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        current = getattr(internals.current_loaders(trainer)[dataloader_idx], "current_batch", None)
+        if current and not current.counted:
+            self._repeated.append(dataloader_idx)
+
+    def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        while self._repeated:  # they came last
+            del trainer.predict_loop._predictions[self._repeated.pop()][-1:]
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._advance_if_stepped(trainer)
@@ -137,10 +170,10 @@ class StreamingCallback(Callback):
 
     def _finish(self, trainer: Trainer) -> None:
         """The Trainer keeps its loaders, which would go on holding workers, batches and shards."""
-        self._point_step = None
+        self._point_step, self._cursors, self.readers = None, [], {}
         set_trainer_placement(None)
-        if (loader := _loader(trainer)) is not None:
-            loader.prefetch_next_epoch = True
+        for loader in our_loaders(trainer):
+            loader.prefetch_next_epoch, loader.cursor.chosen = True, None
         names = ("train_dataloader", "val_dataloaders", "test_dataloaders", "predict_dataloaders")
         loaders = [getattr(trainer, name) for name in names]
         apply_to_collection(loaders, StreamingDataLoader, StreamingDataLoader.close)
@@ -151,28 +184,20 @@ class StreamingCallback(Callback):
             self._advance(trainer, trainer.is_last_batch)
 
     def _advance(self, trainer: Trainer, finished: bool) -> None:
-        if self._point_step is not None and (loader := _loader(trainer)) is not None:
-            state = None if finished else loader.state_dict()
+        if self._point_step is not None:
+            states = [
+                loader.cursor.state(loader.cursor.upcoming(loader.fewest_in_a_step) if finished else None)
+                for loader in our_loaders(trainer)
+            ]
+            done = 0 if finished else internals.batches_done(trainer)
             self._point = ResumePoint(
-                trainer.current_epoch + finished, internals.batches_begun(trainer), state
+                trainer.current_epoch + finished, internals.batches_begun(trainer), done, states
             )
             self._point_step = trainer.global_step
 
     def _log_stats(self, trainer: Trainer, step: int) -> None:
         self._logged = time.monotonic()
-        if trainer.is_global_zero and trainer.loggers and (loader := _loader(trainer)) is not None:
-            stats = {f"{_KEY}/{name}": float(value) for name, value in loader.stats().items()}
+        for loader in our_loaders(trainer)[:1] if trainer.is_global_zero and trainer.loggers else ():
+            stats = {f"{KEY}/{name}": float(value) for name, value in loader.stats().items()}
             for logger in trainer.loggers:
                 logger.log_metrics(stats, step)
-
-
-def _restore(loader: StreamingDataLoader, state: dict[str, Any]) -> int:
-    """Load `state`, and say how many of the epoch's batches, as they are now cut, lie behind it."""
-    try:
-        loader.load_state_dict(state)
-    except StateError as error:
-        raise StateError(
-            f"{error} With Lightning, a checkpoint from the end of an epoch resumes on any data."
-        ) from None
-    loader.set_epoch(state["epoch"])  # or Lightning's own count could move it on
-    return len(loader) - loader.batches_left

@@ -1,31 +1,34 @@
 """`StreamingDataModule`."""
 
-import inspect
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal, Protocol
 
 from streamkit.errors import ConfigError, NotFoundError, StreamkitWarning
 from streamkit.lightning.bases import LightningDataModule, use_defaults_of
-from streamkit.lightning.callback import StreamingCallback
+from streamkit.lightning.callback import callback_of
 from streamkit.mds.decoder import ImageForms
-from streamkit.order.lanes import DEFAULT_WINDOW
-from streamkit.read.dataset import StreamingDataset, restaged
-from streamkit.read.distributed import Placement, World, live_placement
-from streamkit.read.loader import StreamingDataLoader
+from streamkit.read.dataset.dataset import StreamingDataset
+from streamkit.read.dataset.options import DatasetOptions
+from streamkit.read.dataset.shares import Weight
+from streamkit.read.dataset.streams import Remote, Stream
+from streamkit.read.loader.loader import StreamingDataLoader
+from streamkit.read.loader.world import Placement, World, live_placement
 from streamkit.read.stages.padding import Pad, PadLengths
-from streamkit.read.stages.transform import Function, fused
-from streamkit.read.streams import Remote, Stream, Weight, unweighted
+from streamkit.read.stages.transform import Function
 from streamkit.stores import Location, Options
 from streamkit.units import whole_number
 
 #: The subfolders that each stage tries, in order. None is a dataset that has no splits.
 _SPLITS: dict[str, tuple[str | None, ...]] = {
     "train": ("train", None, "training", "Train", "Training", "Tr", "TR"),
-    "val": ("val", "Val", "valid", "Validation", "validation", "VD"),
+    "val": ("val", "Val", "valid", "Validation", "validation", "VD", "Valid", "dev", "Dev", "eval", "Eval"),
     "test": ("test", "testing", "Test", "Testing", "Ts", "TE"),
     "predict": ("predict", "test", None, "testing", "Test", "Testing", "Ts", "TE"),
 }
+#: The settings that replace those of a dataset that is given.
+_FOR_ANY_DATASET = {"shuffle", "epoch_size", "transform", "compile_transform", "on_change"}
 
 
 class _Callable(Protocol):
@@ -39,13 +42,9 @@ _Transform = _Callable | Mapping[Any, Function | None] | Function
 
 
 class _EvaluationLoader(StreamingDataLoader):
-    """Always serves epoch 0, so that a metric does not move with the transform's random numbers."""
+    """Serves each sample once, also to a loop that is not a Trainer's."""
 
-    prefetch_next_epoch = False
-
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        self.set_epoch(0)
-        yield from super().__iter__()
+    evaluates = True
 
 
 class StreamingDataModule(LightningDataModule):
@@ -86,8 +85,8 @@ class StreamingDataModule(LightningDataModule):
         compile_transform: bool = True,
         local: Location | None = None,
         shuffle: bool = True,
-        shuffle_seed: int = 9176,
-        shuffle_window: int = DEFAULT_WINDOW,
+        shuffle_seed: int | None = None,
+        shuffle_window: int | None = None,
         cache_limit: int | str | None = None,
         columns: Sequence[str | int] | None = None,
         as_tuple: bool = False,
@@ -97,6 +96,7 @@ class StreamingDataModule(LightningDataModule):
         replication: int | None = None,
         storage_options: Options | None = None,
         on_error: Literal["raise", "skip"] = "raise",
+        on_change: Literal["raise", "continue"] = "raise",
         allow_unsafe_types: bool = False,
         num_workers: int = 0,
         collate_fn: Callable[[list[Any]], Any] | None = None,
@@ -115,31 +115,27 @@ class StreamingDataModule(LightningDataModule):
                 "folder that holds its splits."
             )
         self.batch_size, self.global_batch_size = batch_size, global_batch_size
-        self._shuffle, self._drop_last = shuffle, drop_last
-        self._training: dict[str, Any] = {
-            "transform": train_transform,
-            "streams": streams,
-            "epoch_size": epoch_size,
-        }
-        self._evaluation: dict[str, Any] = {
-            "transform": eval_transform,
-            "streams": streams and unweighted(streams),
-        }
-        self._dataset_options: dict[str, Any] = {
-            "remote": remote,
-            "compile_transform": compile_transform,
+        self._shuffle, self._drop_last, self._epoch_size = shuffle, drop_last, epoch_size
+        self._train_transform, self._eval_transform = train_transform, eval_transform
+        self._remote, self._streams = remote, streams
+        #: How to reach the stored splits, and how to read any dataset.
+        self._access: dict[str, Any] = {
             "local": local,
-            "shuffle_seed": shuffle_seed,
-            "shuffle_window": shuffle_window,
-            "cache_limit": cache_limit,
-            "columns": columns,
-            "as_tuple": as_tuple,
-            "decode_images": decode_images,
-            "replication": replication,
             "storage_options": storage_options,
-            "on_error": on_error,
             "allow_unsafe_types": allow_unsafe_types,
         }
+        self._settings = DatasetOptions(
+            shuffle_seed=shuffle_seed,
+            shuffle_window=shuffle_window,
+            cache_limit=cache_limit,
+            compile_transform=compile_transform,
+            columns=columns,
+            as_tuple=as_tuple,
+            decode_images=decode_images,
+            replication=replication,
+            on_error=on_error,
+            on_change=on_change,
+        )
         self._loader_options: dict[str, Any] = {
             "num_workers": num_workers,
             "collate_fn": collate_fn,
@@ -151,19 +147,15 @@ class StreamingDataModule(LightningDataModule):
         given = {"train": train_dataset, "val": val_dataset, "test": test_dataset}
         given["predict"] = test_dataset if predict_dataset is None else predict_dataset
         self._given = {stage: dataset for stage, dataset in given.items() if dataset is not None}
-        self._only_given = bool(self._given) and not (remote or streams)
-        self._check_given()
-
-    def _check_given(self) -> None:
         for stage, dataset in self._given.items():
             if not isinstance(dataset, StreamingDataset):
                 raise ConfigError(
                     f"`{stage}_dataset` takes a StreamingDataset, not a {type(dataset).__name__}. For part "
                     "of one, use its own `random_split`, `filter` or `subset`."
                 )
-        defaults = inspect.signature(StreamingDataModule.__init__).parameters
-        for name, value in self._dataset_options.items() if self._only_given else ():
-            if name != "compile_transform" and value != defaults[name].default:
+        self._only_given = bool(self._given) and not (remote or streams)
+        for name in (*filter(self._access.get, self._access), *self._settings.given):
+            if self._only_given and name not in _FOR_ANY_DATASET:
                 raise ConfigError(
                     f"`{name}` would do nothing to datasets that are built. Give it to StreamingDataset."
                 )
@@ -178,8 +170,7 @@ class StreamingDataModule(LightningDataModule):
         self._trainer = trainer
         if trainer is not None:
             use_defaults_of(trainer, self)
-            if not any(isinstance(callback, StreamingCallback) for callback in trainer.callbacks):
-                trainer.callbacks.insert(0, StreamingCallback())
+            callback_of(trainer)
 
     @property
     def batch_size(self) -> int | None:
@@ -193,8 +184,8 @@ class StreamingDataModule(LightningDataModule):
             return None
         world = World(0, self.trainer.world_size)
         train = self._given.get("train")
-        replication = self._dataset_options["replication"] if train is None else train.replication
-        return self._share(live_placement() or Placement(world, world), replication or 1)
+        replication = self._settings.replication or (1 if train is None else train.replication)
+        return self._share(live_placement() or Placement(world, world), replication)
 
     @batch_size.setter
     def batch_size(self, size: int | None) -> None:
@@ -212,7 +203,9 @@ class StreamingDataModule(LightningDataModule):
 
     def train_dataloader(self) -> StreamingDataLoader:
         shuffle = self._shuffle and not (self.trainer and self.trainer.overfit_batches)
-        dataset = self._open("train", self._training | {"shuffle": shuffle})
+        dataset = self._open(
+            "train", shuffle=shuffle, transform=self._train_transform, epoch_size=self._epoch_size
+        )
         return StreamingDataLoader(
             dataset, self._rank_batch_size(dataset), drop_last=self._drop_last, **self._loader_options
         )
@@ -233,36 +226,56 @@ class StreamingDataModule(LightningDataModule):
         return self._evaluation_loader("predict")
 
     def _evaluation_loader(self, stage: str) -> StreamingDataLoader:
-        dataset = self._open(stage, self._evaluation)
+        dataset = self._open(stage, shuffle=False, transform=self._eval_transform)
         return _EvaluationLoader(dataset, self._rank_batch_size(dataset), **self._loader_options)
 
-    def _open(self, stage: str, options: dict[str, Any]) -> StreamingDataset:
+    def _open(self, stage: str, **settings: Any) -> StreamingDataset:
+        options = self._settings._replace(**settings).given
         if stage in self._given:
-            return self._for_stage(self._given[stage], stage, options)
+            return self._given[stage].with_options(
+                **{n: options[n] for n in _FOR_ANY_DATASET & options.keys()}
+            )
         if self._only_given:
             raise NotFoundError(f"The DataModule has no data for this stage. Give it `{stage}_dataset`.")
+        if not self._streams:
+            return self._find(stage, lambda split: {"remote": self._remote, "split": split}, options)
+        streams, missing = [], []
+        for stream in self._streams:
+            weight = stream.given_weight if stage == "train" else Weight()
+            try:
+                streams.append(Stream(self._split_of(stream, stage), name=stream.name, **weight._asdict()))
+            except NotFoundError as error:
+                missing.append(error)
+        if missing and (stage == "train" or not streams):
+            raise missing[0]
+        return StreamingDataset(streams=streams, **options)
+
+    def _split_of(self, stream: Stream, stage: str) -> Any:
+        """Each stream may have a name of its own for the split. A view has no splits, and is for training."""
+        if not stream.view:
+            alone = replace(stream, name=None, **Weight()._asdict())
+            return self._find(stage, lambda split: {"streams": [alone], "split": split}, self._settings.given)
+        if stage != "train":
+            raise NotFoundError(
+                f"A Stream that is a view has no splits. Give the DataModule `{stage}_dataset`."
+            )
+        return stream.remote
+
+    def _find(
+        self, stage: str, where: Callable[[str | None], Any], options: dict[str, Any]
+    ) -> StreamingDataset:
         missing = []
         for split in _SPLITS[stage]:
             try:
-                return StreamingDataset(split=split, **self._dataset_options, **options)
+                return StreamingDataset(**where(split), **self._access, **options)
             except NotFoundError as error:
                 missing.append(error)
         others = " or ".join(repr(split) for split in _SPLITS[stage][1:] if split)
-        raise NotFoundError(f"{missing[0]} A split named {others} would do too.") if others else missing[0]
-
-    def _for_stage(self, dataset: StreamingDataset, stage: str, options: dict[str, Any]) -> StreamingDataset:
-        view, transform = dataset.data_view, options["transform"]
-        settings: dict[str, Any] = {"shuffle": options.get("shuffle", False)}
-        if options.get("epoch_size") is not None:
-            settings["epoch_size"] = options["epoch_size"]
-        if stage != "train" and view.sample_weights is None:
-            settings |= {"weights": [Weight()] * len(view.weights), "epoch_size": None}
-        compiled = fused(transform) if self._dataset_options["compile_transform"] else transform
-        return restaged(dataset, compiled, **settings)
+        raise NotFoundError(f"{missing[0]} A split named {others} would do too.")
 
     def _rank_batch_size(self, dataset: StreamingDataset) -> int | None:
-        view = dataset.data_view
-        return self._share(view.placement(), view.replication) if self._size_is_global else self.batch_size
+        placement = dataset.data_description.placement()
+        return self._share(placement, dataset.replication) if self._size_is_global else self.batch_size
 
     def _share(self, placement: Placement, replication: int) -> int:
         ranks = placement.share(replication).size

@@ -7,11 +7,16 @@ start, or its middle.
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
 
+#: Of the resume point: in a checkpoint, and in the state of each of our loaders there.
+KEY = "streamkit"
 _COUNTERS = ("ready", "started", "processed", "completed")
 
 
@@ -20,7 +25,22 @@ class ResumePoint(NamedTuple):
 
     epoch: int
     batches: int  # in all epochs so far
-    loader: dict[str, Any] | None  # None at an epoch's start, where the data is free to change
+    done: int  # in this epoch; 0 at its start, where the data is free to change
+    loaders: list[dict[str, Any]]  # the state of each of ours
+
+
+def training_loaders(trainer: Trainer) -> list[Any]:
+    combined = trainer.fit_loop._combined_loader
+    return [] if combined is None else combined.flattened
+
+
+def combining_mode(trainer: Trainer) -> str:
+    combined: Any = trainer.fit_loop._combined_loader
+    return str(combined._mode)
+
+
+def batches_done(trainer: Trainer) -> int:
+    return trainer.fit_loop.epoch_loop.batch_progress.current.ready
 
 
 def batches_begun(trainer: Trainer) -> int:
@@ -31,28 +51,74 @@ def logger_step(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
-def infer_resume_point(checkpoint: dict[str, Any]) -> tuple[ResumePoint, bool]:
-    """For a checkpoint that has no resume point: the nearest one, and whether that repeats part of an epoch.
+def _is_ours(state: Any) -> bool:
+    return isinstance(state, dict) and "shuffle_window" in state
 
-    A lone loader's state is taken out of the checkpoint, since it may be another library's.
+
+def save_point(checkpoint: dict[str, Any], point: ResumePoint) -> None:
+    """Also in the loaders' states, which are all that Lightning still has when a callback comes late."""
+    epoch, batches, done, loaders = point
+    checkpoint[KEY] = {"epoch": epoch, "batches": batches, "done": done}
+    checkpoint[KEY]["loader"] = loaders[0] if len(loaders) == 1 else loaders
+    loop = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
+    for state in filter(_is_ours, loop.get("combined_loader", ())):
+        state[KEY] = checkpoint[KEY]
+
+
+def take_point(checkpoint: dict[str, Any]) -> tuple[ResumePoint, list[Any]]:
+    """The resume point of a checkpoint that is being loaded, or the nearest; and other loaders' states.
+
+    The checkpoint then says that the point's epoch has yet to start.
     """
     loop = checkpoint["loops"]["fit_loop"]
+    states = loop["state_dict"].pop("combined_loader", [])
+    ours = list(filter(_is_ours, states))
     epochs, batches = loop["epoch_progress"]["current"], loop["epoch_loop.batch_progress"]
-    within = batches["current"]["processed"] > 0 and not batches["is_last_batch"]
-    epoch = epochs["completed"] if within else max(epochs["started"], epochs["processed"])
-    lone = len(loop["state_dict"].get("combined_loader", ())) == 1
-    state = loop["state_dict"].pop("combined_loader")[0] if lone else None
-    if not (within and isinstance(state, dict) and "shuffle_window" in state):
-        state = None
-    return ResumePoint(epoch, batches["total"]["processed"], state), within and not state
-
-
-def rewind(checkpoint: dict[str, Any], point: ResumePoint) -> None:
-    """Make a checkpoint that is being loaded say that the point's epoch has yet to start."""
-    loop = checkpoint["loops"]["fit_loop"]
-    loop["state_dict"].pop("combined_loader", None)
+    done = 0 if batches["is_last_batch"] else batches["current"]["processed"]
+    epoch = epochs["completed"] if done else max(epochs["started"], epochs["processed"])
+    point = ResumePoint(epoch, batches["total"]["processed"], done, ours if done else [])
+    if saved := checkpoint.get(KEY) or (ours and ours[0].get(KEY)):
+        loaders = [saved["loader"]] if _is_ours(saved["loader"]) else saved["loader"] or []
+        # Before release 0.3 a state was saved only within an epoch, with no count of batches.
+        point = ResumePoint(saved["epoch"], saved["batches"], saved.get("done", len(loaders)), loaders)
     loop["epoch_progress"] = _progress(point.epoch, point.epoch)
     loop["epoch_loop.batch_progress"] = _progress(point.batches, 0) | {"is_last_batch": False}
+    return point, [state for state in states if not _is_ours(state)]
+
+
+@contextmanager
+def loaded_checkpoint(trainer: Trainer) -> Iterator[dict[str, Any]]:
+    """What is left of `fit`'s checkpoint after `on_load_checkpoint`. Changes to it take effect."""
+    loop, pending = trainer.fit_loop, trainer._checkpoint_connector._loaded_checkpoint
+    if pending or not loop.is_resuming:
+        yield pending
+    else:
+        state = loop.state_dict()
+        state["state_dict"]["combined_loader"] = loop._combined_loader_states_to_load
+        yield {"loops": {"fit_loop": state}}
+        loop.load_state_dict(state)
+
+
+@contextmanager
+def loaders_stopped(trainer: Trainer, restart: bool) -> Iterator[None]:
+    """A `DataLoader`'s workers begin to read as soon as Lightning has made its iterator."""
+    fetcher: Any = trainer.fit_loop._data_fetcher
+    combined, stopped = fetcher.iterator, fetcher.iterator._iterator
+    combined.reset()
+    combined._iterator = stopped  # which its `len` needs
+    yield
+    if restart:
+        iter(fetcher)
+
+
+def count_skipped(trainer: Trainer, done: int) -> None:
+    """Have the batch that has just been taken be the epoch's `done`th, so that its end is not missed."""
+    fetcher: Any = trainer.fit_loop._data_fetcher
+    progress = trainer.fit_loop.epoch_loop.batch_progress
+    for counter in _COUNTERS:
+        setattr(progress.current, counter, done - (counter != "ready"))
+    fetcher.fetched = done
+    fetcher.done = progress.is_last_batch = done >= trainer.num_training_batches
 
 
 def go_to(trainer: Trainer, point: ResumePoint, done: int | None) -> None:
@@ -90,3 +156,26 @@ def count_in_floats(trainer: Trainer) -> None:
     for metric in (trainer._results or {}).values():
         if hasattr(metric, "cumulated_batch_size"):
             metric.cumulated_batch_size = metric.cumulated_batch_size.to(metric.value.dtype)
+
+
+def current_loaders(trainer: Trainer) -> list[Any]:
+    """Those of the validation, test or prediction that is running."""
+    loop: Any = trainer._active_loop
+    return list(loop._combined_loader.flattened)
+
+
+def keep_metrics(trainer: Trainer) -> Callable[[], None]:
+    """Gives a function that puts logged values and torchmetrics back as they are now."""
+
+    def metrics() -> list[Any]:
+        found = [*(trainer._results or {}).values(), *trainer.lightning_module.modules()]
+        return [metric for metric in found if hasattr(metric, "_defaults")]
+
+    before = {id(m): {name: copy.deepcopy(getattr(m, name)) for name in m._defaults} for m in metrics()}
+
+    def restore() -> None:
+        for metric in metrics():
+            for name, value in before.get(id(metric), copy.deepcopy(metric._defaults)).items():
+                setattr(metric, name, value.to(metric.device) if hasattr(value, "to") else value)
+
+    return restore

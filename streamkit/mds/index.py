@@ -334,7 +334,7 @@ def damaged(store: Store, shard: ShardInfo, cause: object) -> DataError:
     )
 
 
-def no_catalog(url: str, _index: Index | None = None) -> str:
+def no_catalog(url: str) -> str:
     return f"{url} has no catalog. Run `streamkit catalog {url}`, which reads the dataset once."
 
 

@@ -15,13 +15,16 @@ def power_of_two(number: int) -> int:
 
 
 class Lanes:
-    """What every pass shares: the lanes, and the segments into which their edges cut the shards."""
+    """What every pass shares: the lanes, and the segments into which their edges cut the shards.
 
-    def __init__(self, sizes: Ints, window: int, shuffle: bool) -> None:
-        self.sizes, self.shuffle = sizes, shuffle
+    A `window` of 0 stands for the stored order.
+    """
+
+    def __init__(self, sizes: Ints, window: int) -> None:
+        self.sizes, self.shuffle = sizes, window > 0
         self.total = int(sizes.sum())
         # A lane of one sample would be the same in every epoch.
-        self.count = count = power_of_two(min(window, self.total // 2)) if shuffle else 1
+        self.count = count = power_of_two(min(window, self.total // 2))
         self.lane_of_turn = np.arange(count) * (int(0.618 * count) | 1) % count
         self.turn_of_lane = np.argsort(self.lane_of_turn)
         lengths = self.total // count + (self.turn_of_lane < self.total % count)

@@ -48,6 +48,16 @@ def deal(counts: Sequence[int], positions: Ints) -> Iterator[tuple[int, Ints, In
     return halve(0, len(counts), np.arange(len(positions)), positions)
 
 
+def dealt_before(counts: Sequence[int], position: int) -> list[int]:
+    """How many of the positions before `position` `deal` gives to each stream."""
+    if len(counts) == 1:
+        return [position]
+    middle = len(counts) // 2
+    both = sum(counts)
+    left = (position * sum(counts[:middle]) + both // 2) // max(both, 1)
+    return dealt_before(counts[:middle], left) + dealt_before(counts[middle:], position - left)
+
+
 def undeal(counts: Sequence[int], stream: int, inner: Ints) -> Ints:
     """The positions in the epoch of a stream's own positions."""
     if len(counts) == 1:

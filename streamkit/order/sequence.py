@@ -1,16 +1,20 @@
 """The one order: which sample stands at each position of each epoch."""
 
+import copy
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from functools import cached_property
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from streamkit.order.hashing import Hashes, Ints, hash_each, hash_of
-from streamkit.order.lanes import Lanes, Pass, power_of_two
+from streamkit.order.lanes import DEFAULT_WINDOW, Lanes, Pass, power_of_two
 from streamkit.order.mixing import deal, undeal
+from streamkit.order.passes import Passes, Place
 from streamkit.order.strata import Codes
 from streamkit.order.weights import SampleWeights, WeightedDraw
 
+DEFAULT_SEED = 9176
 # Beyond this many segments, the passes of a much-repeated stream are left out of a forecast.
 _MOST_FORECAST = 1_000_000
 
@@ -22,6 +26,17 @@ class Part(NamedTuple):
     per_epoch: int  # the samples it gives to an epoch
     chosen: Ints | None = None  # for a subset: its samples' numbers within the stream, ascending
     weights: SampleWeights | None = None  # of the chosen samples, or else of all
+
+    @property
+    def size(self) -> int:
+        return int(self.sizes.sum()) if self.chosen is None else len(self.chosen)
+
+    def first(self, shards: int) -> "Part":
+        """The stream as it was when it had only so many shards."""
+        sizes, size = self.sizes[:shards], self.sizes[:shards].sum()
+        rows = slice(size if self.chosen is None else np.searchsorted(self.chosen, size))
+        chosen = None if self.chosen is None else self.chosen[rows]
+        return Part(sizes, self.per_epoch, chosen, self.weights and self.weights.take(rows))
 
 
 class Visits(NamedTuple):
@@ -49,61 +64,92 @@ class _Reading(NamedTuple):
 
 
 class Order:
-    """Samples and shards are numbered through all the streams, in stored order."""
+    """Which sample stands at each position. Samples and shards are numbered through all the streams."""
 
-    def __init__(self, parts: Sequence[Part], seed: int, window: int, shuffle: bool) -> None:
-        self.parts, self.seed, self.window, self.shuffle = list(parts), seed, power_of_two(window), shuffle
+    def __init__(
+        self,
+        parts: Sequence[Part],
+        shuffle: bool = False,
+        shuffle_seed: int = DEFAULT_SEED,
+        shuffle_window: int = DEFAULT_WINDOW,
+    ) -> None:
+        self.parts, self.shuffle = parts, shuffle
+        self.seed, self.window = shuffle_seed, power_of_two(shuffle_window)
         self.counts = [part.per_epoch for part in parts]
         self.total = sum(self.counts)
-        self._draws = [
-            WeightedDraw(part.weights, part.per_epoch, hash_of(seed, stream, 0))
-            if part.weights and part.per_epoch
-            else None
+        # Under weights a pass is one draw, of as many samples as the stream gives to an epoch.
+        lengths = [part.per_epoch if part.weights else part.size for part in parts]
+        fresh = [
+            Place(self.seed, self.window * shuffle, 0, stream, 0, lengths[stream], len(part.sizes))
             for stream, part in enumerate(parts)
         ]
-        #: By stream. Under weights they are epoch 0's: other epochs' differ only in their slots per shard.
-        self.lanes = [self._lanes(stream, 0)[0] for stream in range(len(parts))]
+        self.passes = Passes(self.counts, fresh, fresh)
         self.first_shards = np.cumsum([0, *(len(part.sizes) for part in parts)])
         self.shard_starts = np.cumsum(np.concatenate([[0], *(part.sizes for part in parts)]))
-        self._passes: dict[tuple[int, int, int], _Reading] = {}
+        self._draws: dict[tuple[int, Place], WeightedDraw] = {}
+        self._readings: dict[tuple[int, Place], _Reading] = {}
 
-    def _lanes(self, stream: int, epoch: int) -> tuple[Lanes, Codes | None]:
-        part, draw = self.parts[stream], self._draws[stream]
-        ends, slot_ends = np.cumsum(part.sizes), draw.running_counts(epoch) if draw else None
+    def with_passes(self, passes: Passes) -> Self:
+        """The same streams and settings, going on from other places."""
+        other = copy.copy(self)
+        other.passes = passes
+        return other
+
+    @property
+    def settings(self) -> dict[str, int]:
+        """The arguments that give this order."""
+        return {"shuffle": self.shuffle, "shuffle_seed": self.seed, "shuffle_window": self.window}
+
+    @cached_property
+    def lanes(self) -> list[Lanes]:
+        """By stream. Under weights they are epoch 0's: other epochs' differ only in their slots per shard."""
+        return [self._lanes(stream, place)[0] for stream, place in enumerate(self.passes.fresh)]
+
+    def _lanes(self, stream: int, place: Place) -> tuple[Lanes, Codes | None]:
+        part = self.parts[stream].first(place.shards)
+        ends, slot_ends = np.cumsum(part.sizes), None
         if part.chosen is not None:
             ends = np.searchsorted(part.chosen, ends)
-        if slot_ends is not None:
+        if part.weights and place.length:
+            key = stream, place._replace(epoch=0, number=0)
+            if key not in self._draws:
+                seed = hash_of(place.seed, place.stream, 0)
+                self._draws[key] = WeightedDraw(part.weights, place.length, seed)
+            slot_ends = self._draws[key].running_counts(place.epoch)
             ends = np.where(ends > 0, slot_ends[ends - 1].astype(np.int64), 0)
-        return Lanes(np.diff(ends, prepend=0), self.window, self.shuffle), slot_ends
+        return Lanes(np.diff(ends, prepend=0), place.window), slot_ends
 
-    def _pass(self, epoch: int, stream: int, number: int) -> _Reading:
-        if (found := self._passes.get((epoch, stream, number))) is None:
-            if len(self._passes) >= 3 * len(self.parts):
-                self._passes.clear()
-            lanes, ends = self._lanes(stream, epoch) if self._draws[stream] else (self.lanes[stream], None)
-            order = Pass(lanes, hash_of(self.seed, epoch, stream, number))
-            found = _Reading(order, np.cumsum(lanes.sizes) - lanes.sizes, ends)
-            self._passes[epoch, stream, number] = found
+    def _reading(self, stream: int, place: Place) -> _Reading:
+        place = place._replace(left=0)
+        if (found := self._readings.get((stream, place))) is None:
+            if len(self._readings) >= 3 * len(self.parts):
+                self._readings.clear()
+            lanes, slot_ends = self._lanes(stream, place)
+            order = Pass(lanes, hash_of(place.seed, place.epoch, place.stream, place.number))
+            found = _Reading(order, np.cumsum(lanes.sizes) - lanes.sizes, slot_ends)
+            self._readings[stream, place] = found
         return found
 
-    def _split(self, positions: Ints) -> Iterator[tuple[int, int, Ints, Ints]]:
+    def _split(self, epoch: int, positions: Ints) -> Iterator[tuple[int, _Reading, Ints, Ints]]:
         """By stream and pass: which of `positions` fall there, and where in that pass."""
         for stream, where, inner in deal(self.counts, positions):
-            numbers, inner = np.divmod(inner, self.lanes[stream].total)
+            # Counted from the end of the pass that the last epoch left unfinished, which gets the number -1.
+            beyond = inner - self.passes.place(stream, epoch).left
+            numbers = np.maximum(beyond // self.passes.fresh[stream].length, -1)
             order = np.argsort(numbers, kind="stable")
             for group in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
-                yield stream, int(numbers[group[0]]), where[group], inner[group]
+                place = self.passes.place(stream, epoch, int(inner[group[0]]) + 1)
+                yield stream, self._reading(stream, place), where[group], beyond[group] % place.length
 
     def turns(self, epoch: int, positions: Ints) -> Ints:
         turns = np.empty_like(positions)
-        for stream, number, where, inner in self._split(positions):
-            turns[where] = self._pass(epoch, stream, number).order.turns(inner)
+        for _, reading, where, inner in self._split(epoch, positions):
+            turns[where] = reading.order.turns(inner)
         return turns
 
     def samples(self, epoch: int, positions: Ints) -> Ints:
         samples = np.empty_like(positions)
-        for stream, number, where, inner in self._split(positions):
-            order, first_slots, slot_ends = self._pass(epoch, stream, number)
+        for stream, (order, first_slots, slot_ends), where, inner in self._split(epoch, positions):
             shards, rows, _ = order.locate(inner)
             found, chosen = first_slots[shards] + rows, self.parts[stream].chosen
             if slot_ends is not None:
@@ -119,8 +165,8 @@ class Order:
     def visits(self, epoch: int, positions: Ints) -> Visits:
         """The visits that exactly these positions make."""
         found = []
-        for stream, number, where, inner in self._split(positions):
-            shards, _, segments = self._pass(epoch, stream, number).order.locate(inner, rows=False)
+        for stream, reading, where, inner in self._split(epoch, positions):
+            shards, _, segments = reading.order.locate(inner, rows=False)
             order = np.lexsort((positions[where], segments))
             starts = np.flatnonzero(np.diff(segments[order], prepend=-1))
             times, base = positions[where][order], self.first_shards[stream]
@@ -133,13 +179,15 @@ class Order:
         """The whole epoch's visits in the lanes on which `probes` fall, without a look at each position."""
         found, turns = [], self.turns(epoch, probes)
         for stream, where, _ in deal(self.counts, probes):
-            lanes, count, taken = self.lanes[stream], self.counts[stream], np.unique(turns[where])
-            most = 1 + _MOST_FORECAST // (len(lanes.segment_shards) + 1000)
-            for number in range(min(-(-count // lanes.total), most)):
-                shards, first, last = self._pass(epoch, stream, number).order.spans(taken)
-                first, last = first + number * lanes.total, np.minimum(last + number * lanes.total, count - 1)
-                first_at, last_at = (
-                    undeal(self.counts, stream, ends[first < count]) for ends in (first, last)
-                )
-                found.append(Visits(self.first_shards[stream] + shards[first < count], first_at, last_at))
+            count, own_turns, taken = self.counts[stream], np.unique(turns[where]), 0
+            for _ in range(2 + _MOST_FORECAST // (len(self.lanes[stream].segment_shards) + 1000)):
+                place = self.passes.place(stream, epoch, taken + 1)
+                taken += 1 + place.left
+                shards, first, last = self._reading(stream, place).order.spans(own_turns)
+                first, last = first + (taken - place.length), last + (taken - place.length)
+                within = (first < count) & (last >= 0)
+                times = (undeal(self.counts, stream, at[within].clip(0, count - 1)) for at in (first, last))
+                found.append(Visits(self.first_shards[stream] + shards[within], *times))
+                if taken >= count:
+                    break
         return Visits.join(found)

@@ -53,7 +53,7 @@ class ObjectSource(Source):
 
     def __len__(self) -> int:
         # The `len` of a StreamingDataset is one rank's part of an epoch.
-        return int(self._items.size) if hasattr(self._items, "data_view") else len(self._items)
+        return int(self._items.size) if hasattr(self._items, "data_description") else len(self._items)
 
     def __getitem__(self, index: int) -> Any:
         if not self._in_memory:

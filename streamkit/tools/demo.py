@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from streamkit.progress import Bar
-from streamkit.read.dataset import StreamingDataset
-from streamkit.read.loader import StreamingDataLoader
+from streamkit.read.dataset.dataset import StreamingDataset
+from streamkit.read.loader.loader import StreamingDataLoader
 from streamkit.units import format_size
 from streamkit.write.convert import convert
 

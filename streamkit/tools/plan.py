@@ -15,9 +15,9 @@ from streamkit.cache import sizing
 from streamkit.cache.origin import Origin
 from streamkit.errors import ConfigError
 from streamkit.mds.stored import shards_at_once
+from streamkit.order.plan import BatchPlan
 from streamkit.order.sequence import Order, Part
-from streamkit.order.steps import Steps
-from streamkit.read.dataset import StreamingDataset
+from streamkit.read.dataset.dataset import StreamingDataset
 from streamkit.read.runtime import budget
 from streamkit.read.stages.batching import BatchProcessor
 from streamkit.read.stages.collate import weigh
@@ -62,14 +62,14 @@ def forecast(
         whole_number(value, name, 1)
     if ranks % nodes:
         raise ConfigError(f"{ranks} ranks do not divide among {nodes} nodes. Count the ranks of all nodes.")
-    infos = dataset.data_view.processor.shards.infos
+    infos = dataset.data_description.processor.shards.infos
     table = np.array([(info.samples, info.raw.size, info.stored.size) for info in infos], np.int64)
     if samples is not None:
         fullest = table[table[:, 0].argmax()]
         table = np.tile(fullest, (math.ceil(samples / fullest[0]), 1))
         table[-1] = np.ceil(fullest * ((samples - 1) % fullest[0] + 1) / fullest[0])
     counts, raw, stored = table.T
-    order = Order([Part(counts, int(counts.sum()))], dataset.shuffle_seed, window, shuffle=True)
+    order = Order([Part(counts, int(counts.sum()))], True, dataset.shuffle_seed, window)
     demand = sizing.CacheDemand([(np.sort(raw)[::-1], order.lanes[0].count)])
     capacity = cache_limit or demand.whole
     sizing.check_capacity(demand, order, capacity)
@@ -81,7 +81,7 @@ def forecast(
     allowed.check()
 
     local = ranks // nodes
-    steps = [Steps(order, 0, 0, rank, ranks, batch_size) for rank in range(ranks)]
+    steps = [BatchPlan(order, 0, 0, rank, ranks, batch_size) for rank in range(ranks)]
     shares = (_shards_of(steps[first : first + local]) for first in range(0, ranks, local))
     share = max(shares, key=lambda shards: raw[shards].sum())
     size, download = int(raw[share].sum()), int(stored[share].sum())
@@ -104,12 +104,12 @@ def forecast(
     )
 
 
-def _shards_of(ranks: Sequence[Steps]) -> np.ndarray:
+def _shards_of(ranks: Sequence[BatchPlan]) -> np.ndarray:
     return np.unique(np.concatenate([steps.visits().shards for steps in ranks]))
 
 
 def _weight(dataset: StreamingDataset) -> float:
-    if (known := BatchProcessor(dataset.data_view.processor).workload.sample_bytes) is not None:
+    if (known := BatchProcessor(dataset.data_description.processor).workload.sample_bytes) is not None:
         return known
     return float(np.mean([weigh(sample) for sample in dataset[:_SAMPLES_WEIGHED]]))
 
@@ -148,7 +148,7 @@ def plan(
         None if samples is None else parse_count(samples, "--samples"),
     )
     wanted = need.download_per_step * steps_per_second
-    rate = _link_rate(link, dataset.data_view.processor.shards.origins[0]) if link else None
+    rate = _link_rate(link, dataset.data_description.processor.shards.origins[0]) if link else None
     if as_json:
         compared = {} if rate is None else {"link": round(rate), "link_is_limit": rate < wanted}
         print(json.dumps(need._asdict() | compared, indent=2))

@@ -31,7 +31,8 @@ def describe(thing):
     if issubclass(thing, Exception):
         return {"bases": [base.__name__ for base in thing.__mro__[1:]]}
     names = {name for kind in filter(_is_ours, thing.__mro__) for name in vars(kind) if name[0] != "_"}
-    methods = {name for name in names if inspect.isfunction(getattr(thing, name))}
+    names |= getattr(thing, "__dataclass_fields__", {}).keys()
+    methods = {name for name in names if inspect.isfunction(getattr(thing, name, None))}
     return {
         "call": parameters(thing.__init__),
         "attributes": sorted(names - methods),

@@ -60,7 +60,8 @@ def test_a_state_resumes_in_the_pinned_order(name):
     alone, *pair = (contents.loader(name, world) for world in (None, sk.World(0, 2), sk.World(1, 2)))
     for loader in (alone, *pair):
         loader.load_state_dict(saved["state"])
-    for batches in (saved["rest_of_epoch"], saved["next_epoch"]):
+    # As the changelog says, a mix's next epoch now goes on with the passes that this one leaves unfinished.
+    for batches in [saved["rest_of_epoch"], saved["next_epoch"]][: 1 if name == "mixture" else 2]:
         assert epoch(alone) == batches
         assert [sorted(a + b) for a, b in zip(*map(epoch, pair), strict=True)] == list(map(sorted, batches))
 
@@ -70,7 +71,16 @@ def test_a_subsets_state_resumes_in_the_pinned_order(name):
     saved = json.loads((STORED.parent / "v0_1_subsets.json").read_text())[name]
     loader = subsets.loader(name)
     loader.load_state_dict(saved["state"])
-    assert [epoch(loader), epoch(loader)] == saved["epochs"]
+    assert epoch(loader) == saved["epochs"][0]
+    assert epoch(loader) == saved["epochs"][1] or name == "of a mixture"
+
+
+def test_a_mixtures_state_goes_on_with_its_unfinished_passes():
+    """An epoch takes 14 of the first stream's 24 samples, of which the state had had 3."""
+    saved, loader = json.loads((STORED / "mixture-state.json").read_text()), contents.loader("mixture")
+    loader.load_state_dict(saved["state"])
+    first = [n for _ in range(2) for batch in epoch(loader) for n in batch if n < 100]
+    assert len(set(first[:21])) == 21
 
 
 def test_an_unfinished_upload_finishes_and_keeps_its_shards(tmp_path):

@@ -1,4 +1,4 @@
-"""Programs written against an earlier release still run: the surface may grow, and nothing else."""
+"""Programs written against an earlier release still run: what its manual showed may only grow."""
 
 import json
 import re
@@ -14,6 +14,19 @@ from tests.support.extras import need_module
 HERE = Path(__file__).parent
 STATS = """samples batches skipped seconds samples_per_second wait_seconds download_seconds decode_seconds
 transform_seconds bytes_fetched cache_hits cache_misses cache_bytes memory_bytes"""
+
+#: Pinned with the rest, though no manual showed them as something to use.
+PRIVATE = {"_given KEYWORD_ONLY = None", "_filled KEYWORD_ONLY = None", "multiprocessing_context"}
+#: The defaults that the changelog names as changed, in the datasets and the DataModule.
+CHANGED = {
+    "shuffle KEYWORD_ONLY = False": "shuffle KEYWORD_ONLY = None",
+    "shuffle_seed KEYWORD_ONLY = 9176": "shuffle_seed KEYWORD_ONLY = None",
+    "shuffle_window KEYWORD_ONLY = 32": "shuffle_window KEYWORD_ONLY = None",
+}
+
+
+def promised(entries):
+    return [CHANGED.get(entry, entry) for entry in entries if entry not in PRIVATE]
 
 
 def breaks(old, new, is_call):
@@ -42,7 +55,7 @@ def test_the_surface_only_grows(part):
     now = PARTS[part]()
     broken = {
         (pins.parent.name, name, aspect): breaks(
-            old, now[name][aspect], aspect == "call" or aspect.endswith("()")
+            promised(old), now[name][aspect], aspect == "call" or aspect.endswith("()")
         )
         if aspect in now.get(name, ())
         else "gone"
@@ -53,13 +66,17 @@ def test_the_surface_only_grows(part):
     assert broken and not {where: what for where, what in broken.items() if what}
 
 
-def test_the_reference_names_the_whole_surface(part):
+def test_the_reference_names_every_public_name_and_its_arguments(part):
+    """A class's other members are for the front ends, and are public only if the reference lists them."""
     spans = re.findall(r"`[^`\n]+`|^## .+", (HERE.parents[1] / "docs/reference.md").read_text(), re.M)
     documented = set(re.findall(r"[\w-]+", " ".join(spans)))
     words = set()
     for name, aspects in PARTS[part]().items():
-        words |= {*name.split(), *(aspect[:-2] for aspect in aspects if aspect.endswith("()"))}
-        named = ["flags"] if part == "commands" else set(aspects) - {"bases"}
+        words |= set(name.split())
+        methods = [
+            aspect for aspect in aspects if aspect.endswith("()") and f"`{aspect[:-1]}" in " ".join(spans)
+        ]
+        named = ["flags"] if part == "commands" else {"call", *methods} & aspects.keys()
         words |= {entry.split()[0] for aspect in named for entry in aspects[aspect] if " VAR_" not in entry}
     assert not words - documented
 

@@ -4,6 +4,7 @@ import os
 import runpy
 import signal
 import sys
+import warnings
 from pathlib import Path
 
 import keras
@@ -188,6 +189,57 @@ def check_evaluation_has_every_sample_once():
     model.layers[1].set_weights([np.float32([[SAMPLES]]), np.float32([0])])
     for data in (loader, loader.to_tf_dataset()):
         assert sorted(model.predict(data, verbose=0).round().ravel()) == list(range(SAMPLES))
+
+
+def check_states_load_exactly_without_the_callback_and_are_refused_where_they_would_be_ahead():
+    states = []
+    for as_data in (lambda loader: loader, lambda loader: loader.to_tf_dataset()):
+        model, loader = new_model(), new_loader()
+        loader.load_state_dict(loader.state_dict() | {"epoch": 1, "position": 10 * BATCH})
+        with warnings.catch_warnings(action="ignore"):  # Keras remarks on the short epoch
+            fit(
+                model,
+                as_data(loader),
+                after_steps(5, lambda at=loader: states.append(at.state_dict())),
+                epochs=2,
+            )
+        assert seen(model) == order(3)[SAMPLES + 40 :]
+        assert loader.state_dict().get("exact", True)
+        with pytest.raises(sk.StateError, match="add the callback"):
+            loader.load_state_dict(states[-1])
+
+
+def check_a_backup_without_the_callback_resumes_between_epochs_only():
+    def interrupt():
+        raise KeyboardInterrupt
+
+    def run(frequency, *callbacks, loader=None):
+        model, backup = new_model(), keras.callbacks.BackupAndRestore(f"backup-{frequency}", frequency)
+        fit(model, loader or new_loader(), backup, *callbacks, epochs=3)
+        return seen(model)
+
+    for frequency in ("epoch", 5):
+        with pytest.raises(KeyboardInterrupt):
+            run(frequency, after_steps(17, interrupt))
+    assert run("epoch") == order(3)
+    with pytest.raises(Exception, match="Give `fit` a streamkit.keras.StreamingCallback"):
+        run(5)
+    loader = new_loader()
+    assert run(5, StreamingCallback(loader), loader=loader)[-2 * SAMPLES :] == order(3)[SAMPLES:]
+
+
+def check_evaluation_leaves_out_weights_and_epoch_size():
+    model, whole = new_model(), new_loader().dataset
+    model.layers[1].set_weights([np.float32([[SAMPLES]]), np.float32([0])])
+    weighted = sk.StreamingDataLoader(whole.weighted(range(SAMPLES)), BATCH)
+    short = sk.StreamingDataLoader(whole.with_options(epoch_size=8), BATCH)
+    for data in (weighted, weighted.to_tf_dataset().prefetch(2), short):
+        assert sorted(model.predict(data, verbose=0).round().ravel()) == list(range(SAMPLES))
+    with pytest.raises(Exception, match="Give Keras the loader itself"):
+        model.predict(short.to_tf_dataset(), verbose=0)
+    wanted = model.evaluate(new_loader(), verbose=0)
+    model.optimizer.learning_rate = 0
+    assert fit(model, new_loader(), validation_data=short).history["val_loss"] == [pytest.approx(wanted)]
 
 
 def check_the_example_learns_and_resumes():

@@ -2,6 +2,7 @@
 
 import json
 import os
+from itertools import islice
 from pathlib import Path
 
 import jax
@@ -36,11 +37,10 @@ def check_jax_hosts_share_each_batch():
         jax.distributed.initialize(
             address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
         )
-        world = sk.World(jax.process_index(), jax.process_count())
         mesh = jax.make_mesh((jax.device_count(),), ("data",))
         sharding = jax.NamedSharding(mesh, jax.sharding.PartitionSpec("data"))
         loader = sk.StreamingDataLoader(
-            sk.StreamingDataset("data", shuffle=True, world=world),
+            sk.StreamingDataset("data", shuffle=True),
             4,
             drop_last=True,
             batch_format="numpy",
@@ -53,6 +53,28 @@ def check_jax_hosts_share_each_batch():
         return mine
 
     _shares_of(host)
+
+
+def check_a_look_on_one_jax_host_is_noticed():
+    address = f"127.0.0.1:{free_port()}"
+    with sk.MDSWriter("data") as writer:
+        for number in range(64):
+            writer.write({"id": number})
+
+    def host(rank):
+        jax.distributed.initialize(
+            address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
+        )
+        loader = sk.StreamingDataLoader(sk.StreamingDataset("data", shuffle=True), 4)
+        try:
+            list(islice(loader, 1 - rank)), list(loader)
+        except sk.StateError as error:
+            Path("error").write_text(str(error))
+        jax.distributed.shutdown()
+
+    os.environ["no_grpc_proxy"] = "127.0.0.1"  # noqa: SIM112
+    assert [exit_code(pid) for pid in [start(host, rank) for rank in range(2)]] == [0, 0]
+    assert "set_epoch" in Path("error").read_text()
 
 
 def check_tensorflow_workers_share_each_batch():

@@ -21,7 +21,9 @@ def checks(*modules):
 
 
 #: The back ends differ in how they peek and read ahead, and in nothing that the other checks touch.
-ON_EVERY_BACK_END = [name for name in checks("fitting") if re.search("next_sample|states|batch_size", name)]
+ON_EVERY_BACK_END = [
+    name for name in checks("fitting") if re.search("next_sample|states|batch_size|backup|leaves_out", name)
+]
 CHECKS = {
     "tensorflow": checks("fitting", "tf_data", "arrays", "hosts"),
     "jax": ON_EVERY_BACK_END + checks("fitting_hosts"),

@@ -66,7 +66,7 @@ def check_every_kind_of_column():
 def check_each_pass_is_the_next_epoch():
     plain = sk.StreamingDataLoader(dataset(map(sample, range(21)), shuffle=True, columns=["id"]), 4)
     epochs = [ids(plain) for _ in range(5)]
-    loader = sk.StreamingDataLoader(plain.dataset, 4)
+    loader = sk.StreamingDataLoader(dataset(shuffle=True, columns=["id"]), 4)
     data = loader.to_tf_dataset()
     assert data.cardinality() == data.prefetch(2).cardinality() == len(loader) == 6
     assert data.prefetch(2).options().autotune.enabled is False  # it would hold up each pass's end

@@ -277,7 +277,8 @@ def train(data, folder, options):
     watcher, resume = Watcher(options.pop("kill_at", None)), options.pop("resume", None)
     bases = TRAINERS[options.pop("trainer", "streaming")]
     kind = type("Kind", bases, {"loader_options": options.pop("loader", {})})
-    dataset = shuffled(data, transform=lambda s: read.append(int(s["id"])) or s, **options.pop("dataset", {}))
+    settings = {"shuffle": True} | options.pop("dataset", {})
+    dataset = sk.StreamingDataset(data, transform=lambda s: read.append(int(s["id"])) or s, **settings)
     model = Model(
         lambda b: batches.setdefault(int(trainer.state.epoch), []).append(b), options.pop("dropout", 0)
     )
@@ -342,7 +343,11 @@ def evaluations(data, folder):
             found[name] = wanted, output.predictions.tolist(), list(seen), output.metrics["test_loss"]
     weighted = whole.subset([9, 2, 5, 7]).weighted([2, 1, 1, 0])
     output = trainer().predict(weighted)
-    found["weighted"] = [2, 5, 9, 9], output.predictions.tolist(), list(seen), output.metrics["test_loss"]
+    found["weighted"] = [9, 2, 5, 7], output.predictions.tolist(), list(seen), output.metrics["test_loss"]
+    picky = whole.subset(range(9)).with_options(transform={"id": lambda i: i + 0 // (i % 4)}, on_error="skip")
+    output = trainer(per_device_eval_batch_size=1).predict(picky)
+    rows = sorted(output.predictions.tolist())
+    found["skipping"] = [1, 2, 3, 5, 6, 7], rows, sorted(seen), output.metrics["test_loss"]
     return found, trainer().evaluate(), trainer(batch_eval_metrics=True).evaluate(whole)["eval_rows"]
 
 

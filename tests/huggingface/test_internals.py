@@ -1,4 +1,4 @@
-"""A failure here names what a new version has moved. Mend it in `streamkit/read/huggingface_internals.py`."""
+"""A failure here names what a new version has moved. Mend it in `streamkit/huggingface/`."""
 
 import importlib.metadata
 

@@ -127,6 +127,27 @@ def test_the_order_may_change_between_epochs_only(one):
     assert samples(one["other_order_between_epochs"], 1) == ALL
 
 
+def test_the_trainer_shuffles_by_its_own_seed_unless_the_dataset_says_otherwise(texts, tmp_path):
+    def options(seed, **dataset):
+        return {"seed": seed, "num_train_epochs": 1, "dataset": {"shuffle": None} | dataset}
+
+    runs = {"one": options(1), "two": options(2), "given": options(2, shuffle_seed=1)}
+    runs |= {"data_seed": options(2) | {"data_seed": 1}, "off": options(1, shuffle=False)}
+    orders = {name: ranks[0]["read"] for name, ranks in train(texts(COUNT), tmp_path, 1, **runs).items()}
+    assert orders["one"] == orders["given"] == orders["data_seed"] != orders["two"] != orders["off"] == ALL
+
+
+@pytest.mark.parametrize(("step", "on_change"), [(5, "raise"), (7, "continue")])
+def test_a_resume_with_another_epoch_size_repeats_nothing(texts, tmp_path, step, on_change):
+    first = {"dataset": {"epoch_size": 20}, "save_strategy": "steps", "save_steps": 1}
+    second = {"dataset": {"epoch_size": 32, "on_change": on_change}, "num_train_epochs": 4}
+    found = train(
+        texts(COUNT), tmp_path, 1, first=first, second=second | {"resume": f"{tmp_path}/checkpoint-{step}"}
+    )
+    read = found["first"][0]["read"][: 4 * step] + found["second"][0]["read"]
+    assert sorted(read[:COUNT]) == ALL
+
+
 def test_a_checkpoint_that_a_kill_cut_short_is_passed_over(texts, folder, two, tmp_path):
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     (tmp_path / "checkpoint-10").mkdir()
@@ -154,7 +175,7 @@ def test_a_plain_trainer_on_one_process_is_right_or_stops(texts, tmp_path):
         resumed=resume | {"trainer": "plain"},
         own_loader=own,
         own_workers=own | {"loader": {"num_workers": 2}, "num_train_epochs": 2},
-        own_padding=own | {"loader": {"pad": True}},
+        own_argument=own | {"loader": {"batch_transform": dict}},
         taken_over=resume,
     )
     batches = found["unbroken"][0]["batches"]
@@ -163,7 +184,7 @@ def test_a_plain_trainer_on_one_process_is_right_or_stops(texts, tmp_path):
     for name in ("resumed", "own_loader"):
         assert found[name][0]["batches"] == {1: batches[1][5:], 2: batches[2]}, name
     assert found["own_workers"][0]["batches"] == {1: batches[1][5:]}
-    assert "StreamingTrainer" in str(found["own_padding"][0])
+    assert "StreamingTrainer" in str(found["own_argument"][0])
     assert "ignore_data_skip=True" in str(found["taken_over"][0])
 
 

@@ -289,8 +289,8 @@ def test_the_batch_size_that_was_set_last_holds(rows):
         data.batch_size = 0
 
 
-@pytest.mark.parametrize(("batch_size", "stand_in"), [(2, []), (1, [4])])
-def test_evaluation_repeats_a_sample_only_for_a_batch_with_no_good_one(rows, batch_size, stand_in):
+@pytest.mark.parametrize("batch_size", [2, 1])
+def test_evaluation_puts_nothing_in_the_place_of_a_skipped_sample(rows, batch_size):
     def picky(sample):
         assert sample["id"] != VAL_IDS + 3
         return sample
@@ -300,7 +300,7 @@ def test_evaluation_repeats_a_sample_only_for_a_batch_with_no_good_one(rows, bat
         StreamingDataModule(rows, batch_size=batch_size, eval_transform=picky, on_error="skip"),
     )
     trainer().validate(module, data, verbose=False)
-    assert [number - VAL_IDS for number in ids(module.seen, "val")] == [0, 1, 2, *stand_in, *range(4, 11)]
+    assert [number - VAL_IDS for number in ids(module.seen, "val")] == [0, 1, 2, *range(4, 11)]
 
 
 @pytest.mark.parametrize("from_hook", [False, True])
@@ -340,12 +340,59 @@ def test_bad_arguments(options, message):
         StreamingDataModule(**options)
 
 
-def test_the_callback_says_when_it_cannot_help(rows):
+def test_the_callback_leaves_other_loaders_alone(rows):
     plain = torch.utils.data.DataLoader(sk.LocalDataset(rows, "train"), batch_size=8)
     module = Recorder()
-    with pytest.warns(sk.StreamkitWarning, match="not a single StreamingDataLoader"):
-        trainer(max_epochs=1, callbacks=[StreamingCallback()]).fit(module, plain)
+    trainer(max_epochs=1, callbacks=[StreamingCallback()]).fit(module, plain)
     assert ids(module.seen) == list(range(46))
+
+
+def test_each_stream_may_have_its_own_name_for_a_split_or_lack_it(tmp_path):
+    for first, split in enumerate(["a/train", "b/training", "c/train", "a/dev", "b/validation"]):
+        write_rows(tmp_path / split, 3, 100 * first)
+    module, streams = Recorder(), [sk.Stream(tmp_path / name) for name in "abc"]
+    streams.append(sk.Stream(sk.StreamingDataset(tmp_path / "c/train").subset([0])))
+    trainer(max_epochs=1).fit(module, StreamingDataModule(streams=streams, batch_size=4))
+    assert sorted(ids(module.seen)) == [0, 1, 2, 100, 101, 102, 200, 200, 201, 202]
+    assert sorted(ids(module.seen, "val")) == [300, 301, 302, 400, 401, 402]
+
+
+@pytest.mark.parametrize("own_loader", [False, True])
+def test_the_trainers_seed_shuffles_unless_a_seed_is_given(rows, own_loader):
+    def order(seed, **options):
+        pl.seed_everything(seed, verbose=False)
+        module, data = Recorder(), StreamingDataModule(rows, batch_size=8, **options)
+        trainer(max_epochs=1, limit_val_batches=0).fit(
+            module, data.train_dataloader() if own_loader else data
+        )
+        return ids(module.seen)
+
+    assert order(1) == order(2, shuffle_seed=1) != order(2)
+
+
+@pytest.mark.parametrize("kind", [sk.StreamingDataLoader, torch.utils.data.DataLoader])
+def test_loaders_of_ones_own_evaluate_every_sample_once(rows, kind):
+    val = sk.StreamingDataset(rows, split="val").weighted(range(11), epoch_size=5)
+    module, run, loader = Recorder(), trainer(max_epochs=2), kind(val, 4)
+    run.fit(module, kind(val, 4), loader)
+    run.test(module, loader, verbose=False)
+    everything = list(range(VAL_IDS, VAL_IDS + 11))
+    assert ids(module.seen, "val") == everything * 2 and ids(module.seen, "test") == everything
+    assert torch.cat(run.predict(module, loader)).tolist() == everything
+    assert len(ids(module.seen)) == 10 and len(loader) == 2
+
+
+class Halves(sk.StreamingDataset):
+    def __iter__(self):
+        return (sample for sample in super().__iter__() for _ in range(2))
+
+
+@pytest.mark.parametrize("kind", [sk.StreamingDataLoader, torch.utils.data.DataLoader])
+def test_a_subclass_that_gives_more_items_than_samples_is_refused(rows, kind):
+    loader = kind(Halves(rows, split="train"), 8)
+    assert sum(len(batch["id"]) for batch in loader) == 92
+    with pytest.raises(sk.ConfigError, match="more items than it reads samples"):
+        trainer(max_epochs=1).fit(Recorder(), loader)
 
 
 @pytest.mark.colab

@@ -23,6 +23,13 @@ fit_loop.epoch_loop.restarting
 fit_loop.epoch_loop.update_lr_schedulers
 fit_loop.epoch_loop.reset_restart_stage
 fit_loop.epoch_loop.val_loop.reset_restart_stage
+fit_loop.is_resuming
+fit_loop._combined_loader._mode
+fit_loop._combined_loader_states_to_load
+fit_loop._data_fetcher.fetched
+predict_loop._predictions
+_checkpoint_connector._loaded_checkpoint
+_active_loop._combined_loader
 _results
 """
 SAVED = [
@@ -58,7 +65,9 @@ def test_lightning_still_has_the_private_names_that_a_resume_sets(rows):
                 keys for keys in SAVED if is_missing(lambda keys=keys: lookup(loop, keys))
             ]
             metric = trainer._results["training_step.train_id"]
-            missing["metric"] = [n for n in ("cumulated_batch_size", "value") if not hasattr(metric, n)]
+            missing["metric"] = [
+                n for n in ("cumulated_batch_size", "value", "_defaults") if not hasattr(metric, n)
+            ]
 
     pl.Trainer(max_steps=1, callbacks=[Probe()], **QUIET).fit(
         Recorder(), StreamingDataModule(rows, batch_size=8)

@@ -9,6 +9,8 @@ import pytorch_lightning as pl
 import torch
 from lightning_fabric import Fabric
 from pytorch_lightning.callbacks import ModelCheckpoint
+from torch.utils.data import DataLoader
+from torchmetrics import SumMetric
 
 import streamkit as sk
 from streamkit.lightning import StreamingDataModule
@@ -75,6 +77,53 @@ def test_test_and_predict_on_three_ranks(more_rows):
     assert fork_ranks(rank, 3) == [0] * 3
     for stage in ("test", "predict"):
         assert all_ids(recorded("seen"), stage) == list(range(TEST_IDS, TEST_IDS + 13))
+
+
+class Talking(Recorder):
+    """Every step waits for the other ranks."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.count = SumMetric()
+
+    def validation_step(self, batch, batch_idx):
+        super().validation_step(batch, batch_idx)
+        self.all_gather(batch["id"])
+        self.count.update(len(batch["id"]))
+        self.log("count", self.count)
+
+    def predict_step(self, batch, batch_idx):
+        self.all_gather(batch["id"])
+        return batch["id"]
+
+
+@pytest.mark.parametrize("count", [7, 2])
+def test_evaluation_counts_each_sample_once_when_a_rank_has_no_last_batch(tmp_path, count):
+    write_splits(tmp_path / "data", train=0, val=count, test=count)
+    mean = pytest.approx(VAL_IDS + (count - 1) / 2)
+
+    def rank(_):
+        run, data = trainer(devices=3, strategy="ddp"), StreamingDataModule(tmp_path / "data", batch_size=1)
+        assert run.validate(Recorder("seen"), data, verbose=False) == [{"val_id": mean}]
+        assert run.validate(Talking(None), data, verbose=False) == [{"val_id": mean, "count": count}]
+        for batch in run.predict(Talking(None), data):
+            append("seen", run.global_rank, {"stage": "predict", "epoch": 0, "ids": batch.tolist()})
+        with pytest.raises(sk.ConfigError, match="Use streamkit.StreamingDataLoader"):
+            run.validate(Recorder(), DataLoader(sk.StreamingDataset(tmp_path / "data/val")))
+
+    assert fork_ranks(rank, 3) == [0] * 3
+    assert all_ids(recorded("seen"), "predict") == list(range(TEST_IDS, TEST_IDS + count))
+    assert count < 3 or all_ids(recorded("seen"), "val") == list(range(VAL_IDS, VAL_IDS + count))
+
+
+def test_ranks_with_seeds_of_their_own_share_one_order(more_rows):
+    def rank(_):
+        pl.seed_everything(int(os.environ["LOCAL_RANK"]), verbose=False)
+        options = {"devices": 2, "strategy": "ddp", "max_epochs": 1, "limit_val_batches": 0}
+        trainer(**options).fit(Recorder("seen"), StreamingDataModule(more_rows, batch_size=16))
+
+    assert fork_ranks(rank, 2) == [0, 0]
+    assert all_ids(recorded("seen")) == list(range(203))
 
 
 def test_replicas_see_the_same_batches_and_share_the_global_batch(more_rows):

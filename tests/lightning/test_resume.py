@@ -1,6 +1,7 @@
 """Every kind of checkpoint resumes as if nothing had happened, in one process."""
 
 import itertools
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -8,10 +9,12 @@ import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from pytorch_lightning.loggers import Logger
+from pytorch_lightning.utilities import CombinedLoader
+from torch.utils.data import DataLoader
 
 import streamkit as sk
 from streamkit.lightning import StreamingCallback, StreamingDataModule
-from tests.lightning.support import Recorder, ids, jitter, only, trainer, write_splits
+from tests.lightning.support import Recorder, ids, jitter, only, trainer, write_rows, write_splits
 
 EPOCHS, BATCHES, SAMPLES = 4, 6, 46
 
@@ -249,18 +252,128 @@ def test_a_datamodule_of_ones_own_with_the_callback(rows, max_steps):
         assert_carries_on(resumed, whole, count)
 
 
-def test_the_loader_alone_resumes_where_lightning_hands_it_its_state(rows):
-    saver = SaveEverywhere()
-    whole = fit(Own(rows), callbacks=[saver])
-    for name in ("batch-1", "batch-5", "batch-6", "validation-6", "epoch-end"):
-        assert ids(fit(Own(rows), f"all/{name}").seen) == ids(whole.seen[saver.saved[name] :]), name
+@pytest.mark.parametrize(("one_cycle", "max_steps"), [(False, -1), (True, -1), (False, EPOCHS * BATCHES)])
+def test_loaders_of_ones_own_need_no_callback(rows, one_cycle, max_steps):
+    saver, options = SaveEverywhere(), {"max_steps": max_steps}
+    whole = fit(Own(rows), None, Recorder(one_cycle=one_cycle), callbacks=[saver], **options)
+    for name, count in saver.saved.items():
+        assert_carries_on(
+            fit(Own(rows), f"all/{name}", Recorder(one_cycle=one_cycle), **options), whole, count
+        )
 
 
-def test_checkpoints_saved_without_the_callback(rows):
+@pytest.mark.parametrize("had_callback", [False, True])
+def test_checkpoints_of_release_0_2(rows, had_callback):
+    """They have a state of version 1. With the callback, they have it within an epoch only."""
     saver = SaveEverywhere()
     whole = fit(Own(rows), callbacks=[saver])
     for name, count in saver.saved.items():
-        assert_carries_on(fit(data(rows), f"all/{name}", max_steps=1000), whole, count)
+        saved = torch.load(f"all/{name}", weights_only=True)
+        point, (state,) = saved.pop("streamkit"), saved["loops"]["fit_loop"]["state_dict"]["combined_loader"]
+        for key in ("streamkit", "streams", "removed", "since", "view", "data"):
+            del state[key]
+        state["version"] = 1
+        if had_callback:
+            within = point.pop("done")
+            saved["streamkit"] = point | {"loader": state if within else None}
+        torch.save(saved, "earlier")
+        assert_carries_on(fit(data(rows), "earlier", max_steps=1000), whole, count)
+
+
+class Several(Recorder):
+    def training_step(self, batches, batch_idx):
+        self.seen.append(
+            [self.current_epoch, batch_idx, *(batch and batch["id"].tolist() for batch in batches)]
+        )
+        return self.loss(batches[0])
+
+
+@pytest.mark.parametrize("mode", ["max_size_cycle", "max_size", "min_size"])
+def test_several_loaders_resume_exactly(rows, mode):
+    def run(path=None, callbacks=()):
+        sets = [sk.StreamingDataset(rows, split=split, shuffle=True) for split in ("train", "val")]
+        module, loaders = Several(), [sk.StreamingDataLoader(sets[0], 8), sk.StreamingDataLoader(sets[1], 3)]
+        options = {"max_epochs": 3, "limit_val_batches": 0, "callbacks": [*callbacks]}
+        trainer(**options).fit(module, CombinedLoader(loaders, mode), ckpt_path=path, weights_only=True)
+        return module.seen
+
+    whole = run(callbacks=[saver := SaveEverywhere()])
+    assert len({str(step[3]) for step in whole if not step[1]}) == 3
+    for name, count in saver.saved.items():
+        assert run(f"all/{name}") == whole[count:], name
+
+
+class Wrapper:
+    def __init__(self, *arguments, **options):
+        self.loader = sk.StreamingDataLoader(*arguments, **options)
+
+    def __len__(self):
+        return len(self.loader)
+
+    def __iter__(self):
+        return iter(self.loader)
+
+
+@pytest.mark.parametrize(("other", "workers"), [(DataLoader, 0), (DataLoader, 2), (Wrapper, 0)])
+def test_another_loader_resumes_between_epochs_and_is_refused_within_one(rows, other, workers):
+    def run(path=None, kind=other, callbacks=()):
+        module, dataset = Recorder(), sk.StreamingDataset(rows, split="train", shuffle=True, epoch_size=32)
+        options = {"max_epochs": 3, "limit_val_batches": 0, "callbacks": [*callbacks]}
+        trainer(**options).fit(
+            module, kind(dataset, 8, num_workers=workers), ckpt_path=path, weights_only=True
+        )
+        return ids(module.seen)
+
+    whole = run(callbacks=[SaveEverywhere()])
+    assert run("all/epoch-end") == whole[64:]
+    with pytest.raises(sk.StateError, match="a streamkit.StreamingDataLoader itself"):
+        run("all/batch-2")
+    with pytest.warns(sk.StreamkitWarning, match="epoch 1 had used"):
+        assert run("all/batch-2", sk.StreamingDataLoader) == whole[32:]
+
+
+@pytest.mark.parametrize("name", ["batch-1", "epoch-end"])
+def test_streams_go_on_from_their_own_places_under_other_weights(rows, tmp_path, name):
+    write_rows((other := tmp_path / "other") / "train", 70, 500)
+
+    def mix(share, **options):
+        streams = [sk.Stream(rows, proportion=share), sk.Stream(other, proportion=1 - share)]
+        return StreamingDataModule(streams=streams, epoch_size=16, batch_size=8, **options)
+
+    saver = SaveEverywhere()
+    before = fit(mix(0.25), callbacks=[saver], max_epochs=2).seen[: saver.saved[name]]
+    options = {"on_change": "continue"} if name == "batch-1" else {}
+    if options:
+        with pytest.raises(sk.StateError, match='on_change="continue"'):
+            fit(mix(0.75), f"all/{name}")
+    seen = ids(before) + ids(fit(mix(0.75, **options), f"all/{name}", max_epochs=7).seen)
+    assert sorted([number for number in seen if number < 500][:46]) == list(range(46))
+    assert max(Counter(number for number in seen if number >= 500).values()) == 1
+
+
+def test_loaders_that_are_reloaded_with_other_weights_repeat_nothing(rows):
+    class Curriculum(pl.LightningDataModule):
+        def train_dataloader(self):
+            size = 8 + self.trainer.current_epoch
+            return sk.StreamingDataLoader(sk.StreamingDataset(rows, split="train", epoch_size=size), 8, True)
+
+    seen = ids(fit(Curriculum(), max_epochs=5, reload_dataloaders_every_n_epochs=1).seen)
+    assert sorted(seen[:46]) == list(range(46))
+
+
+def test_skipping_after_a_resume_and_looking_at_a_batch_keep_the_epochs_end(rows):
+    class Skip(pl.Callback):
+        def on_train_start(self, trainer, module):
+            trainer.train_dataloader.skip(2)
+
+        def on_train_batch_end(self, trainer, *_):
+            next(iter(trainer.train_dataloader))
+
+    whole = fit(data(rows), callbacks=[SaveEverywhere()])
+    module = fit(data(rows), "all/batch-1", callbacks=[Skip()])
+    assert ids(module.seen) == ids(whole.seen)[SAMPLES + 24 :]
+    assert [len(ids(module.seen, "val", epoch)) for epoch in range(EPOCHS)] == [0, 11, 11, 11]
+    assert module.lr_schedulers().last_epoch == EPOCHS
 
 
 class Stateful(torch.utils.data.DataLoader):

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 import streamkit as sk
-from tests.support.reading import unchanged
+from tests.support.reading import flat, ids, unchanged
 
 
 def photo(number):
@@ -104,7 +104,7 @@ def test_load_all_gives_a_matrix_and_a_list(photos, numbers, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"shuffle": True}, "shuffle=True to StreamingDataset"),
+        ({"pad": True, "collate_fn": list}, "need the default collation"),
         ({"sampler": [0]}, "no sampler"),
         ({"batch_size": 0}, "batch_size=0"),
         ({"pad": {"box": 0}}, "names 'box'"),
@@ -127,3 +127,55 @@ def test_padding_does_not_tint_a_grey_image(tmp_path, form):
     assert batch["masks"][0, :, 0, 0].tolist() == [1, 0, 0]
     with pytest.raises(sk.ConfigError, match="one mode"):
         next(iter(sk.StreamingDataLoader(dataset, 3, pad=True)))
+
+
+def test_the_loader_may_turn_shuffling_on_or_off(numbers):
+    def order(dataset, loader):
+        dataset = sk.StreamingDataset(numbers(103), **dataset)
+        return flat(ids(sk.StreamingDataLoader(dataset, 8, **loader)))
+
+    on, off = {"shuffle": True}, {"shuffle": False}
+    assert order({}, on) == order(off, on) == order(on, {}) != list(range(103))
+    assert order(on, off) == order({}, {}) == list(range(103))
+
+
+def test_torchs_own_collation_is_used_if_it_is_asked_for(photos):
+    loader = {"collate_fn": torch.utils.data.default_collate}
+    assert batches(photos, loader=loader, columns=["boxes"], epoch_size=4)[0]["boxes"].shape == (4, 2, 4)
+
+
+def padded(folder, rows, batch_size, **options):
+    with sk.MDSWriter(folder) as writer:
+        for row in rows:
+            writer.write({"x": row, "fixed": np.ones(2, np.uint8)})
+    return list(sk.StreamingDataLoader(sk.StreamingDataset(folder), batch_size, **options))
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.uint32, np.bool_])
+def test_padding_widens_a_type_that_cannot_hold_it_in_every_batch(tmp_path, dtype):
+    first, second = padded(tmp_path, [np.ones(n, dtype) for n in (1, 3, 2, 2)], 2, pad=-100)
+    assert first["x"].tolist() == [[1, -100, -100], [1, 1, 1]]
+    assert (first["x"].dtype, second["x"].dtype, first["fixed"].dtype) == (
+        torch.int64,
+        torch.int64,
+        torch.uint8,
+    )
+
+
+@pytest.mark.parametrize(
+    ("rows", "wanted"),
+    [
+        ([[1], [], [1, 2]], [[1, 0], [0, 0], [1, 2]]),
+        ([[1], [0.5, 2]], [[1.0, 0.0], [0.5, 2.0]]),
+        ([[], [[1, 2]]], [[[0, 0]], [[1, 2]]]),
+        ([[], []], [[], []]),
+    ],
+)
+def test_lists_of_numbers_are_padded(tmp_path, rows, wanted):
+    (batch,) = padded(tmp_path, rows, 3, pad=True, pad_lengths=True)
+    assert str(batch["x"].tolist()) == str(wanted) and batch["x_length"].tolist() == list(map(len, rows))
+
+
+@pytest.mark.parametrize("rows", [[["a"], ["b", "c"]], [[[1], [1, 2]], [[3]]], [[1], None]])
+def test_other_lists_are_not(tmp_path, rows):
+    assert padded(tmp_path, rows, 2, pad=True)[0]["x"] == rows

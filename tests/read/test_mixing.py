@@ -3,7 +3,10 @@
 import itertools
 from collections import Counter
 
+import pyarrow.compute as pc
 import pytest
+import torch
+from torch.utils.data import default_collate
 
 import streamkit as sk
 from tests.support.reading import flat, global_batches, ids, loaders, shard_infos, size_of
@@ -116,14 +119,94 @@ def test_indices_that_make_no_subset(numbers, indices):
         sk.StreamingDataset(numbers(103)).subset(indices)
 
 
+@pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize(
-    ("weights", "options", "cut"),
-    [(({},), {"epoch_size": 40}, "40 of 103"), (({"repeat": 1.5}, {"choose": 5}), {}, "5 of 24")],
+    ("weights", "options"),
+    [
+        (({},), {"epoch_size": 40}),
+        (({},), {"epoch_size": 150}),
+        (({"repeat": 1.5}, {"choose": 5}), {}),
+        (({"proportion": 1}, {"proportion": 6}, {"proportion": 2}), {"epoch_size": 90}),
+    ],
 )
-def test_unshuffled_epochs_that_never_reach_the_rest_say_so(streams, weights, options, cut):
-    with pytest.warns(sk.StreamkitWarning, match=f"the same first {cut} samples.*shuffle=True"):
-        (loader,) = loaders(None, 1, 16, streams=streams(*weights), shuffle=False, **options)
-    assert ids(loader) == ids(loader)
+def test_each_epoch_goes_on_where_the_last_stopped(streams, weights, options, shuffle):
+    loader, jumping = (
+        loaders(None, 1, 16, streams=streams(*weights), shuffle=shuffle, **options)[0] for _ in "ab"
+    )
+    epochs = [flat(ids(loader)) for _ in range(30)]
+    for stream, size in list(enumerate((103, 24, 250)))[: len(weights)]:
+        own = [number % 1000 for number in flat(epochs) if number // 1000 == stream]
+        passes = [own[start : start + size] for start in range(0, len(own) - size + 1, size)]
+        assert len(passes) > 1 and all(sorted(each) == list(range(size)) for each in passes)
+        assert len(set(map(tuple, passes))) == (len(passes) if shuffle else 1)
+    jumping.set_epoch(17)
+    assert flat(ids(jumping)) == epochs[17]
+
+
+def test_a_long_partial_epoch_fetches_only_the_shards_that_it_reads(numbers, tmp_path):
+    """Long enough that its downloads are forecast by lanes. It begins and ends in the middle of a pass."""
+    folder, size = numbers(2048, 64, 16), 2048 * 130 + 700
+    (loader,) = loaders(folder, 1, 4000, epoch_size=size, local=tmp_path, columns=["id"])
+    loader.set_epoch(1)
+    assert set(Counter(flat(ids(loader))).values()) <= {129, 130, 131}
+    assert loader.stats()["cache_misses"] == len(shard_infos(folder))
+
+
+def test_a_stream_may_be_a_view_with_its_own_transform_and_weights(numbers):
+    first, second = sk.StreamingDataset(numbers(103)), sk.StreamingDataset(numbers(24, 3, first=1000))
+    few = first.filter(lambda row: row["id"] < 4).with_options(transform={"id": lambda n: n + 500})
+    rare = second.balanced([0] * 23 + [1], epoch_size=46)
+    views = [sk.Stream(few, repeat=2), sk.Stream(rare)]
+    mix = sk.StreamingDataset(streams=views, columns=["id"], transform={"id": lambda n: -n})
+    assert (mix.size, mix.epoch_size, mix[3], mix[4]) == (28, 54, {"id": -503}, {"id": -1000})
+    counts = Counter(-number for number in flat(ids(sk.StreamingDataLoader(mix, 8, num_workers=1))))
+    assert counts == dict.fromkeys(range(500, 504), 2) | dict.fromkeys(range(1000, 1023), 1) | {1023: 23}
+    assert mix.subset([27, 1]).catalog("id").to_pydict() == {"id": [1023, 1]}
+    with pytest.raises(sk.ConfigError, match="one stored dataset"):
+        sk.StreamingDataset(streams=[sk.Stream(mix)])
+
+
+@pytest.mark.parametrize(
+    ("options", "loader"),
+    [
+        ({}, {}),
+        ({}, {"num_workers": 1, "collate_fn": default_collate}),
+        ({"columns": ["id"]}, {}),
+        ({"transform": {"x": torch.clone}}, {"num_workers": 1}),
+        ({"transform": {"stream": str.lower}}, {}),
+        ({"transform": lambda sample: {"id": sample["id"], "stream": sample["stream"]}}, {}),
+    ],
+)
+def test_samples_carry_their_streams_name(streams, options, loader):
+    mix = sk.StreamingDataset(streams=streams({"name": "web"}, {"name": "books"}), shuffle=True, **options)
+    batches = list(sk.StreamingDataLoader(mix, 8, **loader))
+    names = dict(zip(flat(ids(batches)), flat(batch["stream"] for batch in batches), strict=True))
+    assert names == dict.fromkeys(range(103), "web") | dict.fromkeys(range(1000, 1024), "books")
+    assert (mix[0]["stream"], mix[-1]["stream"]) == ("web", "books")
+
+
+def test_a_streams_name_is_a_column_of_tuples_and_of_the_catalog(streams, tmp_path):
+    mix = sk.StreamingDataset(streams=streams({"name": "web"}, {"name": "books"}), as_tuple=True)
+    assert mix.with_options(columns=["id"])[-1] == (1023,)
+    names, numbers = next(iter(sk.StreamingDataLoader(mix.with_options(columns=["stream", "id"]), 127)))
+    assert [name == "books" for name in names] == (numbers >= 1000).tolist()
+    assert mix.filter(pc.field("stream") == "books").size == 24
+    with sk.MDSWriter(tmp_path) as writer:
+        writer.write({"stream": 1})
+    with pytest.raises(sk.ConfigError, match="cannot carry their stream's name"):
+        sk.StreamingDataset(streams=[sk.Stream(tmp_path, name="odd")])
+
+
+@pytest.mark.parametrize("condition", [pc.field("score") > 1, lambda row: (row["score"] or 0) > 1])
+def test_a_filter_on_a_column_that_one_stream_lacks_is_refused(numbers, tmp_path, condition):
+    with sk.MDSWriter(tmp_path) as writer:
+        for number in range(4):
+            writer.write({"id": 1000 + number, "score": number})
+    web, books = sk.StreamingDataset(tmp_path), sk.Stream(numbers(24))
+    with pytest.raises(sk.ConfigError, match=r"lacks 'score'.*Stream\(web.filter"):
+        sk.StreamingDataset(streams=[sk.Stream(web), books], columns=["id"]).filter(condition)
+    mix = sk.StreamingDataset(streams=[sk.Stream(web.filter(condition)), books], columns=["id"])
+    assert sorted(sample["id"] for sample in mix) == [*range(24), 1002, 1003]
 
 
 def mix_of_classes(folder, *class_lists):

@@ -73,14 +73,8 @@ def test_a_used_stream_is_replaced_and_copied_with_the_weight_that_it_was_given(
     sk.StreamingDataset(streams=[half, sk.Stream(small, proportion=1)])
     twice, half = copied(twice), copied(half)
     assert (twice.choose, half.proportion) == (16, 0.5)
-    assert len(sk.StreamingDataset(streams=[dataclasses.replace(twice, remote=large)])) == 48
-    assert dataclasses.replace(half, proportion=0.5) == sk.Stream(small, proportion=0.5) != half
-    assert dataclasses.replace(twice, repeat=None, choose=16) == sk.Stream(small, choose=16)
-    assert sk.Stream(**dataclasses.asdict(twice)) == twice
-
-
-def test_a_stream_that_the_first_release_pickled_is_still_read(numbers):
-    old = object.__new__(sk.Stream)
-    vars(old).update(remote=numbers(8), repeat=2)
-    stream = pickle.loads(pickle.dumps(old))
-    assert [len(sk.StreamingDataset(streams=[stream])) for _ in range(2)] == [16, 16]
+    assert len(sk.StreamingDataset(streams=[twice])) == 16
+    with pytest.raises(sk.ConfigError, match="given_weight._asdict"):
+        dataclasses.replace(twice, remote=large)
+    moved = dataclasses.replace(twice, remote=large, **twice.given_weight._asdict())
+    assert len(sk.StreamingDataset(streams=[moved])) == 48

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from collections import Counter
 
 import pytest
 import torch
@@ -29,16 +30,66 @@ def test_epochs_advance_and_a_resume_applies_once(numbers, tmp_path, workers):
     assert ids(loader) == expected[1]
 
 
-@pytest.mark.parametrize("batch_size", [None, 5])
-def test_ranks_are_padded_to_equal_steps_with_a_warning(numbers, batch_size):
-    options = {"shuffle": True, "batch_size": batch_size}
-    datasets = [sk.StreamingDataset(numbers(103), world=sk.World(rank, 4), **options) for rank in range(4)]
-    by_rank = [ids(DataLoader(dataset, 5, num_workers=2)) for dataset in datasets]
-    assert len({len(batches) for batches in by_rank}) == 1
-    assert {len(flat(batches)) for batches in by_rank} == {len(datasets[0])} == {26}
-    assert set(flat(flat(by_rank))) == set(range(103))
+def by_rank(folder, ranks, batch_size, **options):
+    datasets = [
+        sk.StreamingDataset(folder, world=sk.World(rank, ranks), shuffle=True) for rank in range(ranks)
+    ]
+    loaders = [DataLoader(dataset, batch_size, **options) for dataset in datasets]
+    found = [ids(loader) for loader in loaders]
+    assert {len(batches) for batches in found} == {len(loaders[0])}
+    return found
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_ranks_take_equal_steps_and_repeat_nothing_if_each_has_a_last_batch(numbers, workers):
+    found = by_rank(numbers(103), 4, 8, num_workers=workers)
+    assert sorted(flat(flat(found))) == list(range(103))
+    assert found == [ids(loader) for loader in loaders(numbers(103), 4, 8)]
+
+
+def test_ranks_take_equal_steps_in_any_case(numbers):
     with pytest.warns(sk.StreamkitWarning, match="1 sample"):
-        list(datasets[0])
+        assert sorted(Counter(flat(flat(by_rank(numbers(103), 4, 5)))).values()) == [1] * 102 + [2]
+    with pytest.warns(sk.StreamkitWarning, match="1 sample"):  # 52 and 51 would make 4 and 3 whole batches
+        by_rank(numbers(103), 2, 13, drop_last=True)
+    with pytest.warns(sk.StreamkitWarning, match="1 sample"):
+        assert {len(list(loader.dataset)) for loader in loaders(numbers(103), 4, 1)} == {26}
+
+
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 2}])
+def test_a_view_made_in_the_epoch_loop_takes_the_next_epoch(numbers, workers):
+    (ours,), dataset = loaders(numbers(103), 1, 8), sk.StreamingDataset(numbers(103), shuffle=True)
+    for _ in range(3):
+        assert ids(DataLoader(dataset.subset(range(103)), 8, **workers)) == ids(ours)
+
+
+def test_persistent_workers_refuse_a_state_of_another_order(numbers):
+    (other,) = loaders(numbers(103), 1, 8, shuffle_seed=1)
+    dataset = sk.StreamingDataset(numbers(103), shuffle=True)
+    ids(loader := DataLoader(dataset, 8, num_workers=1, persistent_workers=True))
+    dataset.load_state_dict(other.state_dict())
+    with pytest.raises(sk.ConfigError, match="Build the DataLoader after"):
+        ids(loader)
+    assert ids(DataLoader(dataset, 8, num_workers=1, persistent_workers=True)) == ids(other)
+
+
+CHOOSING_BY_LEN = {
+    "random_split": lambda data: torch.utils.data.random_split(data, [0.5, 0.5])[0],
+    "Subset": lambda data: torch.utils.data.Subset(data, range(len(data) // 2)),
+    "DistributedSampler": lambda data: data.subset(list(torch.utils.data.DistributedSampler(data, 2, 0))),
+    "RandomSampler": lambda data: data.subset(list(torch.utils.data.RandomSampler(data))[:12]),
+}
+
+
+@pytest.mark.parametrize("name", CHOOSING_BY_LEN)
+def test_choosing_samples_by_a_len_that_is_a_share_is_refused(numbers, name):
+    def read(**options):
+        return flat(ids(DataLoader(CHOOSING_BY_LEN[name](sk.StreamingDataset(numbers(24), **options)), 4)))
+
+    assert len(set(read())) == 12
+    for options in ({"world": sk.World(0, 4)}, {"epoch_size": 8}):
+        with pytest.raises(sk.ConfigError, match="this rank's share.*own `random_split`"):
+            read(**options)
 
 
 def test_a_copy_counts_its_own_epochs(numbers):

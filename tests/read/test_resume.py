@@ -110,14 +110,15 @@ def test_a_state_fits_a_copy_of_the_data_but_no_other(numbers, tmp_path):
         ({"shuffle_seed": 1}, "shuffle_seed=1"),
         ({"shuffle_window": 8}, "shuffle_window=8"),
         ({"shuffle": False}, "shuffle=False"),
-        ({"version": 2}, "Upgrade"),
+        ({"version": 3}, "Upgrade"),
         ({"position": 104}, "damaged"),
         ({"epoch": None}, "damaged"),
+        ({"streams": [{}]}, "damaged"),
         ({"sample_in_epoch": 5}, "mosaicml-streaming"),
     ],
 )
 def test_a_state_of_another_order_is_refused(numbers, change, message):
-    (loader,) = loaders(numbers(103), 1, 12)
+    (loader,) = loaders(numbers(103), 1, 12, shuffle_seed=9176, shuffle_window=32)
     with pytest.raises(sk.StateError, match=message):
         loader.load_state_dict(loader.state_dict() | change)
 

@@ -1,10 +1,12 @@
 """Transforms, their random numbers, and samples that fail."""
 
 import copy
+import os
 import pickle
 import random
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from PIL import Image
@@ -13,6 +15,7 @@ from torchvision import transforms
 from torchvision.transforms import v2
 
 import streamkit as sk
+from tests.support.children import wait_until
 from tests.support.reading import flat, ids, loaders
 
 
@@ -108,6 +111,52 @@ def test_skipping_logs_each_key_and_keeps_the_steps_equal(pairs, caplog, workers
     assert [len(list(loader.dataset)) for loader in group] == [10, 10]
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    "transform",
+    [fails_on(1, *range(4, 8)), {"label": lambda n: fails_on(1, *range(4, 8))({"label": n})["label"]}],
+)
+def test_skipping_keeps_batches_whole_under_drop_last(pairs, transform, workers):
+    dataset = sk.StreamingDataset(pairs, transform=transform, on_error="skip")
+    batches = list(sk.StreamingDataLoader(dataset, 4, drop_last=True, num_workers=workers))
+    assert [batch["label"].tolist() for batch in batches[:3]] == [[0, 2, 3, 0], [8] * 4, [8, 9, 10, 11]]
+    assert all(
+        batch["key"] == [f"p{n}" for n in batch["label"]] and len(batch["A"]) == 4 for batch in batches
+    )
+
+
+SCHEDULE = {"level": 0}
+
+
+class Level:
+    def __init__(self):
+        self.value, self.array, self.tensor = 0, np.zeros(1, int), torch.zeros(1, dtype=int)
+
+    def __call__(self, _):
+        return int(self.value + self.array[0] + self.tensor[0] + SCHEDULE["level"])
+
+
+@pytest.mark.parametrize("where", ["value", "array", "tensor", "global"])
+def test_workers_see_a_transform_that_changed_between_epochs_and_last_otherwise(pairs, where, monkeypatch):
+    level, levels, pids = Level(), [], []
+    dataset = sk.StreamingDataset(pairs, transform={"label": level, "key": lambda _: os.getpid()})
+    loader = sk.StreamingDataLoader(dataset, 10, num_workers=1)
+    for wanted in (0, 1, 1, 2):
+        if where == "global":
+            monkeypatch.setitem(SCHEDULE, "level", wanted)
+        elif where == "value":
+            level.value = wanted
+        elif int(getattr(level, where)[0]) != wanted:
+            getattr(level, where)[0] = wanted
+        batches = list(loader)
+        levels.append({int(label) for batch in batches for label in batch["label"]})
+        pids.append(int(batches[-1]["key"][0]))
+    assert levels == [{0}, {1}, {1}, {2}] and pids[0] != pids[1] == pids[2] != pids[3]
+    wait_until(
+        lambda: not psutil.pid_exists(pids[0]) and not psutil.pid_exists(pids[1]), "old workers live on"
+    )
+
+
 def test_skipping_does_not_hide_a_transform_that_always_fails(pairs):
     with pytest.raises(sk.SampleError, match="20 samples in a row failed"):
         list(loaders(pairs, 1, 4, transform=fails_on(*range(20)), on_error="skip")[0])
@@ -172,9 +221,27 @@ def test_a_copy_or_subset_of_a_subclass_has_attributes_of_its_own(numbers, deriv
 @pytest.mark.parametrize("name", ["transform", "shuffle", "epoch_size"])
 def test_a_setting_that_would_be_ignored_is_refused(numbers, name):
     dataset = sk.StreamingDataset(numbers(2))
-    for each in (dataset, dataset.subset([0])):
-        with pytest.raises(sk.ConfigError, match=f"`{name}` is fixed"):
+    transformed = Doubled(numbers(2), transform=dict)
+    for each in (
+        dataset,
+        dataset.subset([0]),
+        sk.LocalDataset(numbers(2)),
+        transformed,
+        transformed.subset([0]),
+    ):
+        with pytest.raises(sk.ConfigError, match=f"`{name}` is fixed.*with_options"):
             setattr(each, name, 1)
+
+
+@pytest.mark.parametrize("kind", [sk.StreamingDataset, Doubled])
+def test_with_options_gives_the_same_samples_and_changes_nothing_else(numbers, kind):
+    view = kind(numbers(103), shuffle=True, epoch_size=4).subset([7, 5, 90])
+    other = view.with_options(transform={"id": lambda n: -n}, columns=["id"], shuffle=False, epoch_size=None)
+    times = 2 if kind is Doubled else 1
+    assert ids(sk.StreamingDataLoader(other, 4)) == [[-5 * times, -7 * times, -90 * times]]
+    assert (other[0], view[0]["id"], view.shuffle, len(view)) == ({"id": -7 * times}, 7 * times, True, 4)
+    with pytest.raises(sk.ConfigError, match="cannot change 'split'"):
+        view.with_options(split="val")
 
 
 @pytest.mark.parametrize(

@@ -238,6 +238,27 @@ def test_weights_follow_their_samples_down_a_chain(dataset):
     assert not {*epoch(train)} & {*epoch(val)} and classes(epoch(val)) == [100] * 3
 
 
+def test_the_parts_of_a_split_have_their_own_sizes_but_an_earlier_state_keeps_its(dataset):
+    whole = dataset.with_options(epoch_size=100)
+    train, val = whole.random_split([0.9, 0.1])
+    assert (sorted(epoch(val)), train.epoch_size) == (members(val), 540)
+    earlier, resumed = (
+        sk.StreamingDataLoader(train.with_options(epoch_size=100), 10),
+        sk.StreamingDataLoader(train, 10),
+    )
+    next(batches := iter(earlier))
+    resumed.load_state_dict(earlier.state_dict() | {"version": 1, "streams": []})
+    assert ids(resumed) == ids(batches)
+
+
+def test_a_weighted_view_shuffles_unless_told_not_to(scans):
+    assert epoch(sk.StreamingDataset(scans).balanced("label")) == epoch(
+        sk.StreamingDataset(scans, shuffle=True).balanced("label")
+    )
+    in_order = epoch(sk.StreamingDataset(scans, shuffle=False).balanced("label"))
+    assert in_order == sorted(in_order)
+
+
 def test_views_of_a_mix(mix):
     assert sorted(epoch(mix().filter(LABEL == 2))) == [*range(588, 600), *range(1588, 1600)]
     assert np.abs(np.array(classes(epoch(mix().balanced("label", 900)))) - 300).max() <= 2
@@ -280,8 +301,8 @@ def test_a_view_has_one_order_equal_steps_and_resumes_on_other_ranks(scans, mix,
 
 def test_workers_a_plain_loader_and_a_pickle_change_nothing(scans):
     view = VIEWS["chain"](sk.StreamingDataset(scans, shuffle=True, transform=unchanged, batch_size=16))
-    wanted = ids(sk.StreamingDataLoader(view, 16))
-    assert ids(sk.StreamingDataLoader(pickle.loads(pickle.dumps(view)), 16, num_workers=2)) == wanted
+    copied, wanted = pickle.loads(pickle.dumps(view)), ids(sk.StreamingDataLoader(view, 16))
+    assert ids(sk.StreamingDataLoader(copied, 16, num_workers=2)) == wanted
     assert ids(torch.utils.data.DataLoader(view, 16, num_workers=2, collate_fn=only_ids)) == wanted
 
 

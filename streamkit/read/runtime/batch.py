@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamkit.cache.scheduler import BatchRequest
 from streamkit.order.sequence import Order
 from streamkit.read.runtime.memory import BatchBlocks, BufferPool
+from streamkit.read.runtime.planner import BatchRequest
 from streamkit.read.runtime.workers import Worker
 from streamkit.read.stages.batching import BatchProcessor, BatchResult
 from streamkit.read.stages.fetch import Bytes
@@ -106,4 +106,4 @@ class PendingBatch:
         if self._collated:
             return iter([self._collated])
         results = [self._results[start] for start in sorted(self._results)]
-        return self._processor.batches(self.request, results, self._memory, order)
+        return self._processor.batches(self.request.parts, results, self._memory, order, self.request.epoch)

@@ -6,29 +6,32 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from streamkit import system
-from streamkit.cache.scheduler import SchedulerClosed, ShardScheduler
 from streamkit.errors import ConfigError, WorkerError
-from streamkit.order.steps import Steps
-from streamkit.read.checkpoint import Position
+from streamkit.order.plan import BatchPlan
+from streamkit.read.loader.stats import StatsRecorder, Stopwatch
 from streamkit.read.runtime.batch import PendingBatch
 from streamkit.read.runtime.budget import MemoryBudget
 from streamkit.read.runtime.memory import BufferPool
+from streamkit.read.runtime.planner import Planner
 from streamkit.read.runtime.sender import CLOSED, BatchSender
 from streamkit.read.runtime.workers import WITHOUT_FORKING, Worker
 from streamkit.read.stages.batching import BatchProcessor, BatchResult
 from streamkit.read.stages.deliver import Delivery
-from streamkit.read.stats import StatsRecorder, Stopwatch
 from streamkit.system.heap import trim_heap
-from streamkit.threads import threads_live
+from streamkit.threads import Cancelled, threads_live
 
 log = logging.getLogger("streamkit")
 
 _LETTING_GO = 0.05  # seconds
 _PERHAPS_HUNG = f"If the transform calls JAX or TensorFlow, it hangs in a forked worker. {WITHOUT_FORKING}"
+
+
+class PlanEnded(Exception):
+    """The executor has served the last batch of its plan."""
 
 
 class BatchExecutor:
@@ -39,7 +42,7 @@ class BatchExecutor:
 
     def __init__(
         self,
-        steps: Steps,
+        plan: BatchPlan,
         processor: BatchProcessor,
         delivery: Delivery,
         budget: MemoryBudget,
@@ -49,19 +52,18 @@ class BatchExecutor:
         prefetch_next_epoch: bool,
     ) -> None:
         self._processor, self._budget, self._stats = processor, budget, stats
-        self._order, self._workers = steps.order, len(workers)
+        self._order, self._workers = plan.order, len(workers)
         self._may_hang = any(worker.may_hang for worker in workers)
-        self._position, self._world = Position(steps.epoch, steps.start), (steps.rank, steps.ranks)
-        in_flight = min(budget.most_ahead + 1, 4) * budget.bundle * steps.batch_size * steps.ranks
-        self._scheduler = ShardScheduler(
-            processor.samples.shards, steps, prefetch_next_epoch, in_flight, bundle=budget.bundle
-        )
-        self._changed = self._scheduler.changed
+        step_size = plan.batch_size * plan.ranks * plan.workers
+        in_flight = min(budget.most_ahead + 1, 4) * budget.bundle * step_size
+        shards = processor.samples.shards
+        self._planner = Planner(shards, plan, prefetch_next_epoch, in_flight, budget.bundle, stats)
+        self._changed = threading.Condition()
         self._pool = BufferPool()
         self._pending: deque[PendingBatch] = deque()
         self._bundle: Iterator[BatchResult] = iter(())
         self._left_in_bundle = 0
-        self._asked = self._checked = self._came_by_range = False
+        self._asked = self._checked = self._came_by_range = self._closed = False
         self._error: BaseException | None = None
         self._helpers = max(len(workers) or threads, 1)
         self._chunks, self._dealing = self._deal(bool(workers) or threads <= 1), threading.Lock()
@@ -82,41 +84,38 @@ class BatchExecutor:
     @property
     def usable(self) -> bool:
         failed = self._error or any(batch.error for batch in list(self._pending))
-        return self._is_live() and not self._scheduler.closed and not failed
-
-    def continues(self, steps: Steps) -> bool:
-        """Whether its next batch is the first of `steps`."""
-        return (self._position, self._world) == ((steps.epoch, steps.start), (steps.rank, steps.ranks))
+        return self._is_live() and not self._closed and not failed
 
     @property
     def memory_bytes(self) -> int:
         return (len(self._pending) + 1) * self._budget.batch_bytes
 
     def _has_room(self) -> bool:
-        return self._scheduler.closed or len(self._pending) < max(self._budget.ahead, self._asked)
+        return self._closed or len(self._pending) < max(self._budget.ahead, self._asked)
 
-    def _is_in_a_hurry(self) -> bool:
+    def _can_start_without_a_buffer(self) -> bool:
         """The last batch ahead can wait a moment for the memory of the one that the loop is done with."""
         last = 0 < len(self._pending) == self._budget.ahead - 1
-        return self._scheduler.closed or not (last and self._pool.all_lent)
+        return self._closed or not (last and self._pool.all_lent)
 
     def _deal(self, whole: bool) -> Iterator[tuple[PendingBatch, slice]]:
-        for request in self._scheduler:
+        for request in self._planner:
             with self._changed:
                 self._changed.wait_for(self._has_room)
-                self._changed.wait_for(self._is_in_a_hurry, _LETTING_GO)
-                if self._scheduler.closed:
+                self._changed.wait_for(self._can_start_without_a_buffer, _LETTING_GO)
+                if self._closed:
                     return
                 batch = PendingBatch(request, self._processor, self._pool)
                 self._pending.append(batch)
             stop, size = 0, batch.size
             while stop < size:
                 times = request.times[stop : stop + self._budget.chunk_length(self._helpers, whole)]
-                rows = slice(stop, stop := stop + self._scheduler.take(times, bool(request.range_samples)))
+                rows = slice(stop, stop := stop + self._planner.take(times, bool(request.range_samples)))
                 chunk = [(batch, rows)]
                 if stop == size:  # this frame must not keep a batch alive after it is served
                     del batch, request
                 yield chunk.pop()
+        raise PlanEnded
 
     def _work(self, worker: Worker | None) -> None:
         while self._make_chunk(worker):
@@ -124,30 +123,32 @@ class BatchExecutor:
 
     def _make_chunk(self, worker: Worker | None) -> bool:
         """False once there is nothing more to do."""
-        with self._dealing:
-            try:
-                batch, rows = next(self._chunks)
-            except (StopIteration, SchedulerClosed):
-                return False
-            except Exception as error:
-                with self._changed:
-                    if self._pending and self._pending[-1].left:
-                        self._pending[-1].error = error
-                    self._error = error
-                    self._changed.notify_all()
-                return False
+        with suppress(Cancelled), self._planner.cancellation.applied():
+            with self._dealing:
+                try:
+                    batch, rows = next(self._chunks)
+                except StopIteration:
+                    return False
+                except Exception as error:
+                    with self._changed:
+                        if self._pending and self._pending[-1].left and not isinstance(error, PlanEnded):
+                            self._pending[-1].error = error
+                        self._error = error
+                        self._changed.notify_all()
+                    return False
+            return self._fill(batch, rows, worker)
+        return False
+
+    def _fill(self, batch: PendingBatch, rows: slice, worker: Worker | None) -> bool:
         try:
-            with self._scheduler.reading():
-                result = batch.fill(rows, worker)
-        except SchedulerClosed:
-            return False
+            result = batch.fill(rows, worker)
         except Exception as error:
             with self._changed:
                 batch.error = batch.error or error
                 self._changed.notify_all()
             return False
+        self._planner.done(batch.request.times[rows])
         with self._changed:
-            self._scheduler.done(batch.request.times[rows])
             self._stats.add(result.stopwatch)
             if result.sample_bytes is not None:
                 self._budget.measure(result.sample_bytes)
@@ -180,8 +181,6 @@ class BatchExecutor:
             # Buffers are made only when none is free, so these add nothing to the peak.
             self._pool.spare = (self._budget.ahead + 2) * self._budget.batch_bytes
             self._changed.notify_all()
-            self._stats.download_seconds += self._scheduler.waited
-            self._scheduler.waited = 0.0
         if not self._checked:
             self._budget.check()
             self._checked = True
@@ -192,7 +191,7 @@ class BatchExecutor:
 
     def _collate_next(self, timeout: float) -> BatchResult:
         """With a sender, the result's value is the future of its copy."""
-        if not self._left_in_bundle or self._scheduler.closed:
+        if not self._left_in_bundle or self._closed:
             filled = self._next_filled(timeout)
             self._bundle, self._left_in_bundle = filled.batches(self._order), len(filled.request.parts)
         stopwatch = Stopwatch()
@@ -202,7 +201,9 @@ class BatchExecutor:
         self._left_in_bundle -= 1
         if not self._left_in_bundle:
             self._bundle = iter(())  # lets go of the samples
-        return result._replace(value=self._sender.submit(result.value)) if self._sender else result
+        if self._sender:
+            result.value = self._sender.submit(result.value)
+        return result
 
     def _send_ahead(self) -> None:
         """Start the next batch's copy, if it is made. An error in it waits for its turn."""
@@ -213,36 +214,35 @@ class BatchExecutor:
         except Exception as error:
             self._sent_ahead = error
 
-    def next(self, timeout: float = 0) -> tuple[Any, Position]:
-        """The next batch, and the position after it."""
+    def next(self, timeout: float) -> BatchResult:
+        """The next batch. Raises `PlanEnded` after the last, unless it prefetches the next epoch."""
         began, ahead, self._sent_ahead = time.perf_counter(), self._sent_ahead, None
         if isinstance(ahead, Exception):
             raise ahead
-        batch, step, skipped = ahead or self._collate_next(timeout)
+        batch = ahead or self._collate_next(timeout)
         stopwatch = Stopwatch()
-        batch, copied = batch.result() if self._sender else (batch, None)
-        batch = self._delivery.receive(batch, copied, int(step.seeds[0]))
+        value, copied = batch.value.result() if self._sender else (batch.value, None)
+        batch.value = self._delivery.receive(value, copied, int(batch.step.seeds[0]))
         stopwatch.lap("deliver")
         if self._sender:
             self._send_ahead()
-        for reason in skipped:
+        for reason in batch.skipped:
             log.warning("Skipped: %s", reason)
         self._stats.add(stopwatch)
-        waited = time.perf_counter() - began
-        self._stats.served(len(step.samples) - len(skipped), len(skipped), waited, self._workers)
-        position = Position(self._position.epoch, step.end)
-        self._position = Position(position.epoch + 1) if step.end == self._order.total else position
-        return batch, position
+        waited, skipped = time.perf_counter() - began, len(batch.skipped)
+        self._stats.served(len(batch.step.samples) - skipped, skipped, waited, self._workers)
+        return batch
 
     def close(self) -> None:
         """Its `threads` end once they have made the chunks in hand."""
-        self._scheduler.close()
         if self._is_live():
             with self._changed:
+                self._closed, self._error = True, ConfigError(CLOSED)
                 self._pending.clear()
-                self._error = ConfigError(CLOSED)
                 self._changed.notify_all()
+            self._planner.close()
             self._pool.release()
-            self._sent_ahead = None
+            # The generator refers to this object, which would keep the dataset until the next collection.
+            self._sent_ahead, self._chunks = None, iter(())
             if self._sender:
                 self._sender.close()

@@ -4,7 +4,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -13,17 +13,16 @@ import torch
 
 from streamkit import forking, system
 from streamkit.order.hashing import hash_of
-from streamkit.order.steps import Steps
+from streamkit.order.plan import BatchPlan
+from streamkit.reachable import settings_of
+from streamkit.read.loader.stats import StatsRecorder
 from streamkit.read.runtime import budget
 from streamkit.read.runtime.batch import ChunkService
-from streamkit.read.runtime.executor import BatchExecutor
+from streamkit.read.runtime.executor import BatchExecutor, PlanEnded
 from streamkit.read.runtime.warm_up import warm_up_in_background
 from streamkit.read.runtime.workers import WITHOUT_FORKING, Worker, start_workers
-from streamkit.read.stages.batching import BatchProcessor
+from streamkit.read.stages.batching import BatchProcessor, BatchResult
 from streamkit.read.stages.deliver import Delivery
-from streamkit.read.stages.pipeline import SampleProcessor
-from streamkit.read.stages.transform import functions_in
-from streamkit.read.stats import StatsRecorder
 from streamkit.threads import threads_live
 
 _MOST_THREADS = 8
@@ -43,6 +42,7 @@ class RuntimeOptions:
     prefetch_factor: int | None = None
     generator: torch.Generator | None = None
     delivery: Delivery = field(default_factory=Delivery)
+    inline: bool = False  # start no thread: whoever asks for a batch makes it
 
 
 class LoaderRuntime:
@@ -53,41 +53,67 @@ class LoaderRuntime:
     ) -> None:
         self._dataset, self._processor, self._options, self._stats = dataset, processor, options, stats
         self._workers: list[Worker] = []
-        self._waiting: BatchExecutor | None = None
+        self._workers_settings: list[Any] = []  # of the user's code, as the workers' copy has them
+        self._waiting: tuple[BatchExecutor, BatchPlan] | None = None
         self._executors: weakref.WeakSet[BatchExecutor] = weakref.WeakSet()
         self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # dropped executors' too
         self._is_live = partial(threads_live, os.getpid())
-        warm_up_in_background(processor.samples.transform)
+        warm_up_in_background(processor.samples.functions)
 
     def serves(self, processor: BatchProcessor, options: RuntimeOptions) -> bool:
         return self._is_live() and (self._processor, self._options) == (processor, options)
 
     @property
-    def samples(self) -> SampleProcessor:
-        return self._processor.samples
-
-    @property
     def memory_bytes(self) -> int:
         return sum(executor.memory_bytes for executor in list(self._executors))
 
-    def open(self, steps: Steps, prefetch_next_epoch: bool) -> BatchExecutor:
-        """An executor that starts where `steps` do."""
+    def batches(
+        self, plan: BatchPlan, prefetch_next_epoch: bool = False, timeout: float = 0
+    ) -> Generator[BatchResult, None, None]:
+        """The batches of a plan, in order."""
+        if not len(plan):
+            return
+        executor, ended, failed = self._open(plan, prefetch_next_epoch), False, False
+        self._stats.begin_epoch()
+        try:
+            while not ended:
+                try:
+                    batch = executor.next(timeout)
+                except PlanEnded:  # the epoch's last batch was another worker's
+                    return
+                ended = batch.step.end == plan.order.total
+                if ended:  # here, because a loop that counts batches never asks for one more
+                    self._end_epoch(executor, plan, prefetch_next_epoch)
+                yield batch
+        except Exception:
+            failed = True
+            raise
+        finally:
+            if not ended and self._is_live():
+                self._drop(executor, failed)
+
+    def _open(self, plan: BatchPlan, prefetch_next_epoch: bool) -> BatchExecutor:
+        """An executor that starts where `plan` does."""
         self._processor.begin_epoch()
         self._options.delivery.begin_epoch()
-        waiting, self._waiting = self._waiting, None
-        if waiting and waiting.usable and waiting.continues(steps):
-            return waiting
-        if waiting:
-            self.drop(waiting, failed=not waiting.usable)
-        allowed, count, threads = self._allot(steps)
+        is_stale = bool(self._workers) and self._workers_settings != self._settings()
+        if self._waiting:
+            (waiting, planned), self._waiting = self._waiting, None
+            if waiting.usable and planned == plan and not is_stale:
+                return waiting
+            self._drop(waiting, failed=not waiting.usable)
+        if is_stale:  # each ends by itself, once no iteration is using it
+            self._workers = []
+        allowed, count, threads = self._allot(plan)
         if count and not self._workers:
             options, service = self._options, ChunkService(self._processor)
-            seed = self._base_seed(steps)
+            seed = self._base_seed(plan)
             self._workers = start_workers(
                 count, options.context, service, self._dataset, seed, options.worker_init_fn
             )
+            self._workers_settings = self._settings()
         executor = BatchExecutor(
-            steps,
+            plan,
             self._processor,
             self._options.delivery,
             allowed,
@@ -100,27 +126,32 @@ class LoaderRuntime:
         self._threads.update(executor.threads)
         return executor
 
-    def _base_seed(self, steps: Steps) -> int:
+    def _settings(self) -> list[Any]:
+        """What the user's code holds now. A wholly fused transform is watched by its `snapshot` instead."""
+        processor = self._processor
+        return settings_of([processor.collate_fn] if processor.samples.pickled else processor.user_code)
+
+    def _base_seed(self, plan: BatchPlan) -> int:
         """Not drawn from torch's global generator, which would make training depend on `num_workers`."""
         if (generator := self._options.generator) is not None:
             return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
-        return hash_of(steps.order.seed, steps.epoch, steps.rank, steps.ranks) >> 1
+        return hash_of(plan.order.seed, plan.epoch, plan.rank, plan.ranks) >> 1
 
     @cached_property
     def _can_start_workers(self) -> bool:
         context, sent = self._options.context, (self._dataset, self._processor, self._options.worker_init_fn)
-        user_code = [*functions_in(self.samples.transform), self.samples.custom, self._processor.collate_fn]
+        user_code = self._processor.user_code
         return system.can_start(context, sent) and not forking.would_hang(context, user_code, WITHOUT_FORKING)
 
-    def _allot(self, steps: Steps) -> tuple[budget.MemoryBudget, int, int]:
+    def _allot(self, plan: BatchPlan) -> tuple[budget.MemoryBudget, int, int]:
         """The RAM, and the number of workers or else of threads."""
         options, work = self._options, self._processor.workload
-        workers, neighbours = options.workers, budget.ranks_on_this_node(steps.ranks)
+        workers, neighbours = options.workers, budget.ranks_on_this_node(plan.ranks)
         if workers and not self._can_start_workers:
             workers = 0
-        inline = work.uses_global_generators and not workers
+        inline = options.inline or (work.uses_global_generators and not workers)
         allowed = budget.MemoryBudget(
-            steps.batch_size,
+            plan.batch_size,
             options.memory_limit,
             share=system.ram() // (2 * neighbours),
             most_ahead=0 if inline else budget.most_ahead(options.prefetch_factor, workers),
@@ -129,24 +160,24 @@ class LoaderRuntime:
         )
         allowed.check()
         if work.sample_bytes is not None and not work.releases_gil and (work.only_copies or not workers):
-            allowed.bundle_small_batches(len(steps), work.stored_bytes)
+            allowed.bundle_small_batches(len(plan), work.stored_bytes)
         if work.only_copies:  # a worker helps only if the cost is in the calls, and it can take whole bundles
             workers = 0 if work.releases_gil else max(min(workers, allowed.ahead - 1), 0)
         cores = system.cpus() // neighbours
-        if work.short_calls and min(workers, cores) <= _FUSING_THREADS:
+        if work.gil_bound and not inline and min(workers, cores) <= _FUSING_THREADS:
             return allowed, 0, min(max(cores, 1), _FUSING_THREADS)
         if workers or inline:
             return allowed, workers, 0
         return allowed, 0, min(max(cores, 2), _MOST_THREADS) if work.releases_gil else 1
 
-    def keep(self, executor: BatchExecutor) -> None:
+    def _end_epoch(self, executor: BatchExecutor, plan: BatchPlan, prefetch_next_epoch: bool) -> None:
         """Take back an executor that has served its epoch's last batch."""
-        if self._waiting or (self._workers and not self._options.persistent):
-            self.drop(executor)
+        if not prefetch_next_epoch or self._waiting or (self._workers and not self._options.persistent):
+            self._drop(executor)
         else:
-            self._waiting = executor
+            self._waiting = executor, plan.following
 
-    def drop(self, executor: BatchExecutor, failed: bool = False) -> None:
+    def _drop(self, executor: BatchExecutor, failed: bool = False) -> None:
         self._executors.discard(executor)
         executor.close()
         if failed or not (self._options.persistent or self._executors):
@@ -159,11 +190,11 @@ class LoaderRuntime:
 
     def close(self) -> None:
         self._stop_workers()
-        for executor in list(self._executors):
-            executor.close()
-        self._waiting = None
         if self._is_live():
+            for executor in list(self._executors):
+                executor.close()
             # A thread that is inside torch when the interpreter exits would abort the process.
             deadline = time.monotonic() + _WINDING_DOWN
             for thread in set(self._threads) - {threading.current_thread()}:
                 thread.join(max(deadline - time.monotonic(), 0))
+        self._waiting = None

@@ -1,34 +1,53 @@
 """A loader's batches: direct columns read into place, `pipeline` for the others, and then collation."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
-from streamkit.cache.scheduler import BatchRequest
 from streamkit.order.hashing import hash_of
+from streamkit.order.plan import Step
 from streamkit.order.sequence import Order
-from streamkit.order.steps import Step
 from streamkit.read.stages.collate import BatchMemory, Collator
 from streamkit.read.stages.decode import decode_column
 from streamkit.read.stages.fetch import (
     SMALL_SAMPLE,
     ColumnReader,
     LayoutMismatch,
+    StoredColumn,
 )
 from streamkit.read.stages.joined import JoinedColumnReader, column_reader
 from streamkit.read.stages.padding import Padding, with_lengths
 from streamkit.read.stages.pipeline import BatchChunk, ChunkResult, SampleProcessor
 from streamkit.read.stages.seeding import Seeder
-from streamkit.read.stages.spec import Path, value_at, with_value
+from streamkit.read.stages.spec import STREAM, Path, value_at, with_value
 
 
-class BatchResult(NamedTuple):
+def as_list(samples: list[Any]) -> list[Any]:
+    """The `collate_fn` of a reader that takes samples one by one. Each then has memory of its own."""
+    return samples
+
+
+@dataclass
+class BatchResult:
     """A collated batch."""
 
     value: Any
     step: Step
     skipped: list[str]
+    exact: bool = True  # False once a subclass's own `__iter__` has joined, split or dropped samples
+
+    @property
+    def counted(self) -> int:
+        """How many of its first rows are samples in their own right, and not repeats or stand-ins."""
+        return max(len(self.step.samples) - self.step.repeats - len(self.skipped), 0)
+
+    def pop(self) -> Any:
+        """The value, which this then no longer keeps alive."""
+        value, self.value = self.value, None
+        return value
 
 
 class Workload(NamedTuple):
@@ -39,7 +58,7 @@ class Workload(NamedTuple):
     uses_global_generators: bool  # so it cannot run on a thread beside the training loop
     releases_gil: bool  # for most of its time, so several threads help
     only_copies: bool  # so a worker would add a copy and save nothing
-    short_calls: bool  # between which it needs the GIL, so only a few threads gain anything
+    gil_bound: bool  # between which it needs the GIL, so only a few threads gain anything
 
 
 @dataclass(frozen=True)
@@ -49,9 +68,15 @@ class BatchProcessor:
     samples: SampleProcessor
     collate_fn: Callable[[list[Any]], Any] | None = None
     padding: Padding = field(default_factory=Padding)
+    #: Whether other samples of a batch take the places of those that were skipped.
+    whole: bool = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BatchProcessor, (self.samples, self.collate_fn, self.padding)
+        return BatchProcessor, (self.samples, self.collate_fn, self.padding, self.whole)
+
+    @property
+    def user_code(self) -> list[Any]:
+        return [*self.samples.functions, self.samples.custom, self.collate_fn]
 
     @cached_property
     def _collate_seeder(self) -> Seeder:
@@ -63,10 +88,27 @@ class BatchProcessor:
 
     @cached_property
     def _reader(self) -> ColumnReader | JoinedColumnReader | None:
-        samples, (first, *others) = self.samples, (spec.index for spec in self.samples.specs)
-        if samples.custom or any((o.schema, o.shapes) != (first.schema, first.shapes) for o in others):
+        samples, (first, *others) = self.samples, self.samples.specs
+        by_sample = samples.custom or self.collate_fn is as_list or (STREAM,) in samples.touched
+        if by_sample or any(other.layout != first.layout for other in others):
             return None
-        return column_reader(samples.shards, samples.specs[0], samples.transforms[0].paths)
+        return column_reader(samples.shards, first, samples.touched)
+
+    @cached_property
+    def _direct(self) -> list[StoredColumn]:
+        """The columns that go straight into a batch. The names of the samples' streams can be one."""
+        if self._reader is None:
+            return []
+        spec = self.samples.specs[0]
+        if not spec.constants or self._reader.decoded:
+            return self._reader.direct
+        return [*self._reader.direct, StoredColumn(STREAM, None, [spec.final((STREAM,))], text=str)]
+
+    @cached_property
+    def _padding(self) -> Padding:
+        """A direct column has one shape, so it is left as it is however a batch was read."""
+        unpadded = {path: None for column in self._direct for path in column.paths}
+        return replace(self.padding, fills={**self.padding.fills, **unpadded})
 
     @cached_property
     def workload(self) -> Workload:
@@ -76,20 +118,20 @@ class BatchProcessor:
         mostly_direct = reader is not None and large and not images and 2 * reader.direct_bytes >= stored
         user_code, fused = self.samples.runs_user_code, self.samples.pickled is not None
         # No kernel takes several columns at once, so threads would queue for the GIL in torchvision's code.
-        several = () in self.samples.transforms[0].paths and len(self.samples.specs[0].fields) > 1
+        several = () in self.samples.touched and len(self.samples.specs[0].fields) > 1
         return Workload(
             stored_bytes=stored,
             sample_bytes=reader.direct_bytes if reader and all_direct else None,
             uses_global_generators=user_code and not fused,
             releases_gil=large or images,
             only_copies=(all_direct or mostly_direct) and not user_code and self.collate_fn is None,
-            short_calls=fused and not several and large and not images and self.collate_fn is None,
+            gil_bound=fused and not several and large and not images and self.collate_fn is None,
         )
 
     def process(self, chunk: BatchChunk, memory: BatchMemory) -> ChunkResult:
         """Fetch, decode and transform, as far as can be straight into the batch's `memory`."""
         if self._reader is None or chunk.range_samples is not None:
-            return self.samples.process(chunk, memory)
+            return self.samples.process(chunk, None if self.collate_fn is as_list else memory)
         columns = self._reader.allocate(
             len(chunk.samples), partial(memory.rows, chunk.start, len(chunk.samples))
         )
@@ -97,36 +139,50 @@ class BatchProcessor:
             result = self.samples.process(chunk, memory, partial(self._reader.fetch, chunk.samples, columns))
         except LayoutMismatch:
             return ChunkResult(mismatched=True)
+        if len(columns) < len(self._direct):
+            shards, specs = self.samples.shards, self.samples.specs
+            streams = shards.streams[shards.locate(chunk.samples)[0]]
+            columns[STREAM] = [specs[stream].constants[STREAM] for stream in streams.tolist()]
         result.columns = columns
         if result.sample_bytes is not None:
             result.sample_bytes += self._reader.direct_bytes
         return result
 
     def batches(
-        self, request: BatchRequest, results: Sequence[ChunkResult], memory: BatchMemory, order: Order
+        self,
+        steps: Sequence[Step],
+        results: Sequence[ChunkResult],
+        memory: BatchMemory,
+        order: Order,
+        epoch: int,
     ) -> Iterator[BatchResult]:
-        """Collate a request's chunks, into several batches if it is a bundle."""
+        """Collate chunks into a batch for each of the `steps` that they cover."""
         joined, stop = ChunkResult.join(results, memory), 0
-        for step in request.parts:
+        for step in steps:
             rows = slice(stop, stop := stop + len(step.samples))
             result = (
                 self.samples.process(BatchChunk(step.samples, step.seeds)) if joined.mismatched else joined
             )
             skipped = list(result.skipped.values())
             if len(skipped) == len(step.samples):
-                result = self.samples.stand_in(order, request.epoch, int(step.positions[-1]))
+                result = self.samples.stand_in(order, epoch, int(step.positions[-1]))
             yield BatchResult(self.collate(result, rows, int(step.seeds[0]), memory), step, skipped)
 
-    def collate(self, result: ChunkResult, rows: slice, seed: int, memory: BatchMemory) -> Any:
+    def collate(self, result: ChunkResult, rows: slice, seed: int, memory: BatchMemory | None) -> Any:
         """One batch, of the samples in `result` and the `rows` of its direct columns."""
-        spec, direct = self.samples.specs[0], self._direct_values(result, rows)
+        spec, samples, size = self.samples.specs[0], result.samples, rows.stop - rows.start
+        if self.whole and 0 < len(samples) < size:
+            samples = [*samples, *map(copy.copy, islice(cycle(samples), size - len(samples)))]
+        if self.collate_fn is as_list:
+            return samples
+        direct = self._direct_values(result, rows)
         if self.collate_fn is None:
-            collator = Collator(result.ragged or (), self.padding, spec.images, memory)
-            batch = collator(result.samples) if result.samples else spec.blank()
+            collator = Collator(result.ragged or (), self._padding, spec.images, memory)
+            batch = collator(samples) if samples else spec.blank()
             for path, column in direct.items():
                 batch = with_value(batch, path, column)
             return batch if self.padding.length_axes is None else self._with_lengths(batch, collator)
-        samples = result.samples or [spec.blank() for _ in range(rows.stop - rows.start)]
+        samples = samples or [spec.blank() for _ in range(size)]
         for path, column in direct.items():
             samples = [with_value(sample, path, value) for sample, value in zip(samples, column, strict=True)]
         with self._collate_seeder.preserved():
@@ -134,23 +190,21 @@ class BatchProcessor:
             return self.collate_fn(samples)
 
     def _with_lengths(self, batch: Any, collator: Collator) -> Any:
-        """A direct column has one shape, and gets lengths only if named, however this batch was read."""
+        """A direct column gets lengths only if the user named it."""
         unpadded = dict(collator.unpadded)
-        direct = self._reader.direct if self._reader else ()
-        for path in (path for column in direct for path in column.paths):
+        for path in (path for column in self._direct for path in column.paths):
             values = value_at(batch, path)
-            if not self.padding.names(path):
-                unpadded.pop(path, None)
-            elif getattr(values, "ndim", 0) > 1:
+            if self.padding.names(path) and getattr(values, "ndim", 0) > 1:
                 unpadded[path] = [values.shape[1:]] * len(values), False
         return with_lengths(batch, {path: self.padding.lengths(path, *had) for path, had in unpadded.items()})
 
     def _direct_values(self, result: ChunkResult, rows: slice) -> dict[Path, Any]:
         values: dict[Path, Any] = {}
-        for column in self._reader.direct if self._reader and result.columns else ():
+        for column in self._direct if result.columns else ():
             stored = result.columns[column.name][rows]
             if result.skipped:
                 kept = [place for place in range(len(stored)) if place not in result.skipped]
+                kept = list(islice(cycle(kept), len(stored))) if self.whole else kept
                 stored = stored[kept] if column.layout else [stored[place] for place in kept]
             values |= dict.fromkeys(column.paths, decode_column(column, stored, self.collate_fn is None))
         return values

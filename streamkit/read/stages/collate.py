@@ -77,6 +77,31 @@ def _same_channels(images: list[Any]) -> list[Any]:
     return [image.expand(3, -1, -1) for image in images]
 
 
+def _as_arrays(values: Sequence[Any]) -> Sequence[Any]:
+    """Lists of numbers as arrays of one type. Other values stay as they are."""
+    if not all(type(value) is list and not _has_arrays(value[:1]) for value in values):
+        return values
+    try:
+        arrays = list(map(np.array, values))
+    except ValueError:  # a list of lists of several lengths
+        return values
+    # An empty list does not say what it would hold.
+    telling = [array for array in arrays if array.size] or [np.zeros(0, np.int64)]
+    if any(array.dtype.kind not in "biuf" for array in telling):
+        return values
+    dtype, empty = np.result_type(*{array.dtype for array in telling}), telling[0][:0]
+    return [(array if len(array) else empty).astype(dtype, copy=False) for array in arrays]
+
+
+def _type_that_holds(fill: float, dtype: torch.dtype) -> torch.dtype:
+    """`dtype`, or int64 for an integer such as -100 that it cannot hold."""
+    if dtype.is_floating_point or dtype.is_complex or torch.tensor(fill).to(dtype).item() == fill:
+        return dtype
+    if fill % 1 or dtype == torch.uint64:
+        raise ConfigError(f"{dtype} cannot be padded with {fill}. Give `pad` a value for each column.")
+    return torch.int64
+
+
 class Collator:
     """The default collation of one batch. `ragged` are the paths to list even where the shapes agree."""
 
@@ -85,10 +110,10 @@ class Collator:
         ragged: Collection[Path],
         padding: Padding,
         images: Collection[Path],
-        memory: BatchMemory,
+        memory: BatchMemory | None,
     ) -> None:
         self._ragged, self._padding, self._images, self._memory = ragged, padding, images, memory
-        self._blocks = {block.ctypes.data: block for block in memory.blocks.values()}
+        self._blocks = {block.ctypes.data: block for block in memory.blocks.values()} if memory else {}
         #: For each padded path, if lengths are wanted: the shapes that it had, and whether it holds images.
         self.unpadded: dict[Path, tuple[Sequence[Sequence[int]], bool]] = {}
 
@@ -145,7 +170,7 @@ class Collator:
                 t.data_ptr() == start + row * size and t.is_contiguous() for row, t in enumerate(tensors)
             )
         ):
-            if size * len(tensors) < MB:
+            if size * len(tensors) < MB or self._memory is None:
                 return torch.stack(tensors)
             out = torch.from_numpy(self._memory.take(size * len(tensors))).view(first.dtype).view(shape)
             torch.stack(tensors, out=out)
@@ -153,6 +178,8 @@ class Collator:
         return torch.from_numpy(block[: len(tensors)]).view(first.dtype).view(shape)
 
     def _padded(self, values: Sequence[Any], fill: float, path: Path) -> torch.Tensor | None:
+        # A sample that is a list holds columns, unless it is stored as one.
+        values = _as_arrays(values) if path or path in self._ragged else values
         tensors = [image_to_tensor(v) if isinstance(v, Image.Image) else _as_tensor(v) for v in values]
         first = tensors[0]
         if not all(
@@ -165,17 +192,19 @@ class Collator:
             first = tensors[0]
         if first.ndim and self._padding.length_axes is not None:
             self.unpadded[path] = [tensor.shape for tensor in tensors], is_image
-        if all(tensor.shape == first.shape for tensor in tensors):
-            return self._stacked(tensors)
-        shape = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
-        if (
-            not (first.is_floating_point() or first.is_complex())
-            and torch.tensor(fill).to(first.dtype) != fill
-        ):
-            raise ConfigError(
-                f"{first.dtype} cannot be padded with {fill}. Give `pad` a value for each column."
-            )
-        batch = torch.full((len(tensors), *shape), fill, dtype=first.dtype)
+        shape, dtype = [max(sizes) for sizes in zip(*(t.shape for t in tensors), strict=True)], first.dtype
+        is_even = all(tensor.shape == first.shape for tensor in tensors)
+        # A column that can need padding has the same type in the batches that happen to need none.
+        if not is_even or (first.ndim and (path in self._ragged or self._padding.names(path))):
+            dtype = _type_that_holds(fill, dtype)
+        if is_even:
+            return self._stacked(tensors).to(dtype)
+        batch = torch.full((len(tensors), *shape), fill, dtype=dtype)
         for row, tensor in zip(batch, tensors, strict=True):
             row[tuple(map(slice, tensor.shape))] = tensor
         return batch
+
+
+def collate(samples: Sequence[Any]) -> Any:
+    """A loader's `collate_fn` when it was given none. The loader itself also knows each column's shape."""
+    return Collator((), Padding(), (), None)(samples)

@@ -12,7 +12,7 @@ from streamkit.read.stages.spec import SampleSpec, value_at
 def decode_sample(spec: SampleSpec, stored: StoredSample, lazily: bool) -> Any:
     """The sample, with None for its direct columns. Unless `lazily`, image files' pixels are read too."""
     parts = spec.decoder.split(stored.data) if isinstance(stored.data, bytes) else stored.data
-    sample = spec.decoder.build(parts, stored.nulls)
+    sample = spec.build(parts, stored.nulls)
     for path in () if lazily else spec.lazy_images:
         if isinstance(image := value_at(sample, path), Image.Image):
             image.load()

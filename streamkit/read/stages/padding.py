@@ -21,8 +21,8 @@ PadLengths = bool | Mapping[Any, int]
 class Padding:
     """How one loader pads its batches."""
 
-    #: The value to pad with at, and below, each path.
-    fills: Mapping[Path, float] = field(default_factory=dict)
+    #: The value to pad with at, and below, each path. None leaves it unpadded.
+    fills: Mapping[Path, float | None] = field(default_factory=dict)
     #: The axis to measure, where the user chose one. None if no lengths are wanted.
     length_axes: Mapping[Path, int] | None = None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
@@ -13,10 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from streamkit.augment import CompiledTransform
 from streamkit.cache.shards import RawSample, ShardReader
 from streamkit.errors import SampleError, StreamkitError
 from streamkit.order.hashing import Hashes, Ints
 from streamkit.order.sequence import Order
+from streamkit.read.loader.stats import Stopwatch
 from streamkit.read.stages.collate import BatchMemory, weigh
 from streamkit.read.stages.decode import decode_sample
 from streamkit.read.stages.fetch import (
@@ -26,15 +29,7 @@ from streamkit.read.stages.fetch import (
 )
 from streamkit.read.stages.seeding import PrivateSeeder, Seeder
 from streamkit.read.stages.spec import Path, SampleSpec, value_at
-from streamkit.read.stages.transform import (
-    RowOf,
-    SampleTransform,
-    Transform,
-    frozen_copy,
-    functions_in,
-    pickled_if_thread_safe,
-)
-from streamkit.read.stats import Stopwatch
+from streamkit.read.stages.transform import Chains, RowOf, SampleTransform, functions_in
 
 _ABOUT_CHANNELS = re.compile("broadcast|must match the size|channels")
 _MOST_STAND_INS = 100
@@ -87,48 +82,55 @@ class ChunkResult:
         return joined
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class SampleProcessor:
     """Fetches, decodes and transforms a dataset's samples, and names the one that fails."""
 
     shards: ShardReader
     specs: Sequence[SampleSpec]  # by stream
-    transform: Transform | None
+    chains: Chains
     skip: bool
     #: The `__getitem__` of a subclass that has its own.
     custom: Callable[[int], Any] | None = None
-    #: For a `snapshot`: the pickle that its transform was loaded from.
+    #: For a `snapshot`: the pickle that its transforms were loaded from.
     pickled: bytes | None = None
-    transforms: list[SampleTransform] = field(init=False)  # by stream
 
     def __post_init__(self) -> None:
-        vars(self)["transforms"] = [SampleTransform(self.transform, spec) for spec in self.specs]
-
-    @property
-    def runs_user_code(self) -> bool:
-        return self.custom is not None or bool(self.transforms[0].paths)
+        self.transforms = list(map(SampleTransform, self.chains, self.specs))
+        self.functions: list[Any] = functions_in(*chain.from_iterable(self.chains))
+        #: The paths that a transform of any stream sees.
+        self.touched = {path for transform in self.transforms for path in transform.paths}
+        self.runs_user_code = bool(self.custom or self.touched)
+        self._snapshot: SampleProcessor | None = None
 
     def snapshot(self) -> SampleProcessor:
-        """Itself; or, if the transform is wholly fused, a processor that threads can run ahead of time.
+        """Itself; or, if the transforms are wholly fused, a processor that threads can run ahead of time.
 
-        That one has a copy of the transform, and is replaced whenever the user has changed the original.
+        That one has a copy of them, which runs on generators of its own. It is replaced whenever the user has
+        changed the originals.
         """
-        if self.custom or (pickled := pickled_if_thread_safe(self.transform)) is None:
+        fused = all(isinstance(f, CompiledTransform) and f.thread_safe for f in self.functions)
+        if self.custom or not self.functions or not fused:
             return self
-        latest: SampleProcessor | None = vars(self).get("_snapshot")
-        if latest is None or latest.pickled != pickled:
-            vars(self)["_snapshot"] = latest = replace(self, transform=frozen_copy(pickled), pickled=pickled)
-        return latest
+        try:
+            pickled = pickle.dumps(self.chains)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            return self
+        if self._snapshot is None or pickled != self._snapshot.pickled:
+            self._snapshot = replace(self, chains=pickle.loads(pickled), pickled=pickled)
+            for function in self._snapshot.functions:
+                function.freeze()
+        return self._snapshot
 
     @cached_property
     def seeder(self) -> Seeder:
-        return Seeder(*functions_in(self.transform), self.custom)
+        return Seeder(*self.functions, self.custom)
 
     def get(self, number: int, raw: RawSample) -> Any:
         """One sample, on the caller's own random numbers."""
         (stored,) = fetch_whole(self.shards, np.array([number]), {number: raw})
         seeder = self.seeder
-        if not self.transforms[0].shares_draws:
+        if not self.transforms[stored.stream].shares_draws:
             return self._transform(stored, self._decode(stored), seeder)
         seeder.search(if_any_is_kept=not self.custom)  # no epoch begins here, to say when one may be new
         finds, sample = seeder.finds, self._transform(stored, self._decode(stored), seeder)

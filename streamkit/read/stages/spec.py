@@ -9,16 +9,27 @@ from streamkit.mds.decoder import Decoder, ImageForms
 from streamkit.mds.images import FileCodec
 from streamkit.mds.index import Index, Layer
 from streamkit.mds.schema import Field, Key
+from streamkit.stores.base import Buffer
 
+#: The column in which samples carry the name of their stream.
+STREAM = "stream"
 #: The keys that lead from a sample to one of its fields.
 Path = tuple[Key, ...]
 
 
 class SampleSpec:
-    """The chosen columns of one stream: where each lies in a sample, and what a batch can do with it."""
+    """The chosen columns of one stream: where each lies in a sample, and what a batch can do with it.
+
+    `constants` are columns that are not stored, and have one value throughout the stream.
+    """
 
     def __init__(
-        self, index: Index, columns: Sequence[Key] | None, as_tuple: bool, images: ImageForms
+        self,
+        index: Index,
+        columns: Sequence[Key] | None,
+        as_tuple: bool,
+        images: ImageForms,
+        constants: Mapping[Key, Any],
     ) -> None:
         if columns is not None and (
             isinstance(columns, str) or not columns or len({*columns}) < len(columns)
@@ -27,12 +38,21 @@ class SampleSpec:
                 f"columns={columns!r} is not a list of different names, such as ['A', 'label']."
             )
         self.index, self._as_tuple = index, as_tuple
-        self.decoder = Decoder(index.schema, None if columns is None else list(columns), images=images)
-        self._keys = [key for key, _ in self.decoder.root.children]
+        stored = columns and [name for name in columns if name not in constants]
+        self.decoder = Decoder(index.schema, stored, images=images)
+        #: Streams that agree in this can be read into one batch column by column.
+        self.layout = index.schema, index.shapes, stored, images
+        keys = [key for key, _ in self.decoder.root.children]
+        # A tuple of chosen columns holds no others.
+        self.constants = {
+            k: v for k, v in constants.items() if not (as_tuple and columns and k not in columns)
+        }
+        self._keys = list(dict.fromkeys([*(columns or keys), *self.constants]))
         self.fields = _fields(self.decoder.root)
         #: By each name that `transform` and `pad` may use.
         self.paths: dict[Key, Path] = {field.name: path for path, field in self.fields if field.name}
-        self.paths |= zip(self._keys, [path for path, _ in self.fields if len(path) == 1], strict=True)
+        self.paths |= zip(keys, [path for path, _ in self.fields if len(path) == 1], strict=True)
+        self.paths |= {name: (name,) for name in self.constants}
         #: Fields that a batch does not stack: where each is decoded, and where it ends up.
         self.ragged = [(path, self.final(path)) for path, field in self.fields if self._is_ragged(field)]
         #: Where the finished sample has images.
@@ -72,7 +92,12 @@ class SampleSpec:
 
     def blank(self) -> Any:
         """A finished sample, or batch, with None for each column."""
-        return self.finish(self.decoder.build({}))
+        return self.finish(self.build({}))
+
+    def build(self, parts: Mapping[str, Buffer], nulls: Sequence[str] = ()) -> Any:
+        """A sample, from its columns' bytes."""
+        sample = self.decoder.build(parts, nulls)
+        return sample | self.constants if self.constants else sample
 
     def finish(self, sample: Any) -> Any:
         """`as_tuple` comes last, so that a transform still sees the columns by name."""

@@ -1,11 +1,10 @@
 """Stage 3: the user's function of a sample, or functions by column. `augment/` fuses those that it knows."""
 
 import math
-import pickle
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, cast
+from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,11 +19,14 @@ Function = Callable[[Any], Any]
 Transform = Function | Mapping[Any, Function | None]
 #: The sample's row, of so many bytes, in the batch's block for a path.
 RowOf = Callable[[Path, int], Bytes]
+#: By stream: the transforms that its samples go through in turn.
+Chains = Sequence[Sequence[Transform | None]]
 
 
-def functions_in(transform: Transform | None) -> list[Function]:
-    given = transform.values() if isinstance(transform, Mapping) else [transform]
-    return [function for function in given if function is not None]
+def functions_in(*transforms: Transform | None) -> list[Function]:
+    """Each function once."""
+    given = chain.from_iterable(t.values() if isinstance(t, Mapping) else [t] for t in transforms)
+    return list({id(function): function for function in given if function is not None}.values())
 
 
 def fused(transform: Transform | None) -> Transform | None:
@@ -35,45 +37,14 @@ def fused(transform: Transform | None) -> Transform | None:
     return compiled.get(id(transform), transform)
 
 
-def pickled_if_thread_safe(transform: Transform | None) -> bytes | None:
-    """None unless every step is known, so that a copy can run on generators of its own."""
-    functions = functions_in(transform)
-    if functions and all(isinstance(f, CompiledTransform) and f.thread_safe for f in functions):
-        with suppress(pickle.PicklingError, AttributeError, TypeError):
-            return pickle.dumps(transform)
-    return None
-
-
-def frozen_copy(pickled: bytes) -> Transform:
-    transform: Transform = pickle.loads(pickled)
-    for function in functions_in(transform):
-        cast(CompiledTransform, function).freeze()
-    return transform
-
-
 class SampleTransform:
     """The `transform` argument as steps, each a function and the paths that it is applied at.
 
     The paths of one step get the same random numbers. A function of the whole sample has the empty path.
     """
 
-    def __init__(self, transform: Transform | None, spec: SampleSpec) -> None:
-        self._steps: list[tuple[list[Path], Function]] = []
-        if isinstance(transform, Mapping):
-            for key, function in transform.items():
-                paths = [_path_of(name, spec) for name in (key if isinstance(key, tuple) else (key,))]
-                if callable(function):
-                    self._steps.append((paths, function))
-                elif function is not None:
-                    raise ConfigError(f"transform[{key!r}] is a {type(function).__name__}. Give a function.")
-        elif callable(transform):
-            self._steps.append(([()], transform))
-        elif transform is not None:
-            raise ConfigError(
-                f"`transform` is a {type(transform).__name__}. Give a function of the sample, or a dict of "
-                "functions by column."
-            )
-        self._by_column = isinstance(transform, Mapping)
+    def __init__(self, transforms: Sequence[Transform | None], spec: SampleSpec) -> None:
+        self._steps = [step for transform in transforms for step in _steps_of(transform, spec)]
         self.paths = [path for paths, _ in self._steps for path in paths]
         # A column that `columns` names twice, by itself and with its parent, is one array in two places.
         self._unshared = len({field.name for _, field in spec.fields}) == len(spec.fields)
@@ -87,7 +58,7 @@ class SampleTransform:
                 left -= 1
                 if restore and number:
                     restore()
-                if (value := value_at(sample, path)) is None and self._by_column:
+                if (value := value_at(sample, path)) is None and path:
                     continue
                 if isinstance(function, CompiledTransform):
                     # Only a column's last step may write into the batch.
@@ -101,6 +72,23 @@ class SampleTransform:
                     value = function(value)
                 sample = with_value(sample, path, value)
         return sample
+
+
+def _steps_of(transform: Transform | None, spec: SampleSpec) -> Iterator[tuple[list[Path], Function]]:
+    if isinstance(transform, Mapping):
+        for key, function in transform.items():
+            paths = [_path_of(name, spec) for name in (key if isinstance(key, tuple) else (key,))]
+            if callable(function):
+                yield paths, function
+            elif function is not None:
+                raise ConfigError(f"transform[{key!r}] is a {type(function).__name__}. Give a function.")
+    elif callable(transform):
+        yield [()], transform
+    elif transform is not None:
+        raise ConfigError(
+            f"`transform` is a {type(transform).__name__}. Give a function of the sample, or a dict of "
+            "functions by column."
+        )
 
 
 def _as_array(row_of: RowOf, path: Path, shape: tuple[int, ...], dtype: torch.dtype) -> Any:

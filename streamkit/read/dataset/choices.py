@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from dataclasses import replace
+from itertools import chain
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
@@ -15,8 +17,8 @@ from streamkit.order.mixing import apportion
 from streamkit.order.splitting import split
 from streamkit.order.strata import CHUNK, Codes
 from streamkit.order.weights import Floats, SampleWeights
-from streamkit.read.catalog import catalog_columns, catalog_contents, read_catalog
-from streamkit.read.views import DatasetView
+from streamkit.read.dataset.catalog import catalog_columns, catalog_contents, catalog_of, stream_catalogs
+from streamkit.read.dataset.description import Description
 from streamkit.units import whole_number
 
 if TYPE_CHECKING:
@@ -26,18 +28,18 @@ if TYPE_CHECKING:
 ColumnLike = str | Callable[[dict[str, Any]], Any] | Sequence[Any] | Any
 
 
-def catalog_of(view: DatasetView, columns: Sequence[str] | None = None) -> pa.Table:
-    table = read_catalog(view.processor.shards, [columns] if isinstance(columns, str) else columns or None)
-    if (indices := view.indices) is None:
-        return table
-    # `take` would first join all of a column's chunks, which fails for more than 2 GB of text.
-    kept = np.zeros(len(table), bool)
-    kept[indices] = True
-    table = table.filter(kept)
-    return table if (indices[1:] > indices[:-1]).all() else table.take(np.cumsum(kept)[indices] - 1)
+def subset(view: Description, indices: Any) -> Description:
+    chosen = np.asarray(indices if hasattr(indices, "__getitem__") else list(indices))
+    if chosen.dtype == bool and chosen.shape == (view.size,):
+        chosen = np.flatnonzero(chosen)
+    if chosen.ndim != 1 or chosen.dtype.kind not in "iu" or not len(chosen):
+        raise ConfigError(f"A subset takes one or more whole numbers, or a mask of {view.size} booleans.")
+    if chosen.min() < -view.size or chosen.max() >= view.size:
+        raise ConfigError(f"A subset's indices must lie within the dataset's {view.size} samples.")
+    return view.narrowed(chosen.astype(np.int64) % view.size, "subset(indices)")
 
 
-def filtered(view: DatasetView, condition: Any) -> DatasetView:
+def filtered(view: Description, condition: Any) -> Description:
     call = f"filter({_shown(condition)})"
     if _is_expression(condition):
         values = _evaluated(view, condition, "filter")
@@ -45,7 +47,7 @@ def filtered(view: DatasetView, condition: Any) -> DatasetView:
             raise ConfigError(f"{call} needs true or false, but gets {values.type}. Compare it.")
         kept = values.fill_null(False).to_numpy()
     elif callable(condition):
-        kept = np.fromiter(map(_truth, _results(view, condition, "filter")), bool, view.size)
+        kept = view.listed(np.fromiter(map(_truth, _results(view, condition, "filter")), bool, view.size))
     else:
         raise ConfigError(
             "`filter` takes a function of a row, or an expression such as "
@@ -72,36 +74,43 @@ def _is_expression(given: Any) -> bool:
     return isinstance(given, pc.Expression)
 
 
-def _evaluated(view: DatasetView, expression: pa.compute.Expression, argument: str) -> pa.ChunkedArray:
+def _evaluated(view: Description, expression: pa.compute.Expression, argument: str) -> pa.ChunkedArray:
     import pyarrow as pa
     import pyarrow.dataset
 
+    from streamkit.catalog.file import stacked
+
     # An expression does not list its columns, but its text has their names, unless it gives their numbers.
-    known, text = catalog_columns(view.processor.shards), str(expression)
-    table = catalog_of(view, [name for name in known if name in text or "FieldPath(" in text])
+    text, known = str(expression), chain.from_iterable(catalog_columns(view))
+    tables = stream_catalogs(view, [name for name in known if name in text or "FieldPath(" in text])
     try:
-        return pyarrow.dataset.dataset(table).to_table({"value": expression})["value"]
+        # Stream by stream, so that a column which one lacks is an error, and not null for all its samples.
+        values = [pyarrow.dataset.dataset(t).to_table({"value": expression}) for t in tables if len(t)]
     except pa.ArrowException as error:
         cause = str(error).partition("\n")[0].partition(" in ")[0]
-        contents = catalog_contents(known, view.processor.shards)
-        raise ConfigError(f"`{argument}` cannot work out {text:.200}: {cause}. {contents}") from None
+        raise ConfigError(
+            f"`{argument}` cannot work out {text:.200}: {cause}. {catalog_contents(view)}"
+        ) from None
+    return view.listed(stacked(values, ["value"]))["value"]
 
 
-def _results(view: DatasetView, function: Callable[[dict[str, Any]], Any], argument: str) -> Iterator[Any]:
-    table = catalog_of(view)
+def _results(view: Description, function: Callable[[dict[str, Any]], Any], argument: str) -> Iterator[Any]:
+    """What a function gives for each row of the catalog, in stored order."""
+    for number, row in enumerate(chain.from_iterable(map(_rows, stream_catalogs(view)))):
+        try:
+            yield function(row)
+        except _UnknownColumnError as error:
+            raise ConfigError(f"`{argument}` asks for the column {error}. {catalog_contents(view)}") from None
+        except Exception as error:
+            error.add_note(f"`{argument}` was given row {number}: {row!r:.500}")
+            raise
+
+
+def _rows(table: pa.Table) -> Iterator[_Row]:
     names = table.column_names
-    for start in range(0, view.size, CHUNK):
-        columns = [column.to_pylist() for column in table.slice(start, CHUNK).columns]
-        for number, values in enumerate(zip(*columns, strict=True), start):
-            row = _Row(zip(names, values, strict=True))
-            try:
-                yield function(row)
-            except _UnknownColumnError as error:
-                contents = catalog_contents(names, view.processor.shards)
-                raise ConfigError(f"`{argument}` asks for the column {error}. {contents}") from None
-            except Exception as error:
-                error.add_note(f"`{argument}` was given row {number}: {row!r:.500}")
-                raise
+    for chunk in table.to_batches(CHUNK):
+        for values in zip(*(column.to_pylist() for column in chunk.columns), strict=True):
+            yield _Row(zip(names, values, strict=True))
 
 
 class _UnknownColumnError(KeyError):
@@ -116,12 +125,12 @@ class _Row(dict[str, Any]):
 
 
 def split_parts(
-    view: DatasetView,
+    view: Description,
     lengths: Sequence[float],
     seed: int,
     stratify: ColumnLike | None,
     group: ColumnLike | None,
-) -> list[DatasetView]:
+) -> list[Description]:
     lengths, seed = _as_lengths(lengths), whole_number(seed, "seed")
     sizes = _part_sizes(lengths, view.size)
     classes: Codes = np.zeros(view.size, np.uint8)
@@ -138,6 +147,10 @@ def split_parts(
     named = {"stratify": stratify, "group": group}
     options = "".join(f", {name}={_shown(given)}" for name, given in named.items() if given is not None)
     call = f"random_split({lengths!r:.100}, seed={seed}{options})"
+    # An epoch of the whole's size would repeat a small part many times over.
+    view = replace(
+        view.with_epoch_size(None), whole_epoch_size=view.options.epoch_size or view.whole_epoch_size
+    )
     return [view.narrowed(np.flatnonzero(parts == n), f"{call}[{n}]") for n in range(len(sizes))]
 
 
@@ -165,35 +178,49 @@ def _part_sizes(lengths: Sequence[float], total: int) -> list[int]:
     return sizes
 
 
-def _copies(view: DatasetView) -> Codes | None:
+def _copies(view: Description) -> Codes | None:
     """Where a subset names a sample twice, its copies are a group."""
-    if view.indices is None or np.diff(np.sort(view.indices)).all():
+    if all(stream.chosen is None or np.diff(stream.chosen).all() for stream in view.streams):
         return None
-    return np.unique(view.indices, return_inverse=True)[1]
+    numbers = [np.arange(s.part.size) if s.chosen is None else s.chosen for s in view.streams]
+    is_new = np.concatenate([np.diff(own, prepend=-1) > 0 for own in numbers])
+    groups: Codes = view.listed(np.cumsum(is_new) - 1)
+    return groups
 
 
-def _by_stream(view: DatasetView, classes: Codes) -> Codes:
+def _by_stream(view: Description, classes: Codes) -> Codes:
     """A class of its own for each class in each stream."""
-    if len(view.weights) == 1:
+    if len(view.streams) == 1:
         return classes
-    samples = np.arange(view.size) if view.indices is None else view.indices
-    return classes.astype(np.int64) * len(view.weights) + np.searchsorted(view.stream_ends, samples, "right")
+    streams = view.listed(np.repeat(np.arange(len(view.streams)), np.diff(view.first_rows)))
+    by_stream: Codes = classes.astype(np.int64) * len(view.streams) + streams
+    return by_stream
 
 
-def balanced(view: DatasetView, column: ColumnLike, epoch_size: int | str | None) -> DatasetView:
+def _weights_so_far(view: Description) -> SampleWeights:
+    """By row. A sample that has no weight yet weighs 1."""
+    by_stream = [stream.sample_weights or SampleWeights(np.ones(stream.part.size)) for stream in view.streams]
+    values, classes = zip(*by_stream, strict=True)
+    has_classes = all(own is not None for own in classes)
+    weights = SampleWeights(np.concatenate(values), np.concatenate(classes) if has_classes else None)
+    return weights if view.listing is None else weights.take(view.listing)
+
+
+def balanced(view: Description, column: ColumnLike, epoch_size: int | str | None) -> Description:
     classes = _codes(_values(view, column, "balanced"))
     if view.has_stream_weights:  # the streams' shares are settled, so each is balanced by itself
         classes = _by_stream(view, classes)
-    before = np.ones(view.size) if view.sample_weights is None else view.sample_weights.values
+    before = _weights_so_far(view).values
     totals = np.bincount(classes, before)
     weights = SampleWeights(before / np.where(totals, totals, 1)[classes], classes)
     return view.reweighted(weights, epoch_size, f"balanced({_shown(column)})")
 
 
-def weighted(view: DatasetView, column: ColumnLike, epoch_size: int | str | None) -> DatasetView:
+def weighted(view: Description, column: ColumnLike, epoch_size: int | str | None) -> Description:
     values = _as_weights(_values(view, column, "weighted"))
-    before = view.sample_weights
-    weights = SampleWeights(values) if before is None else before._replace(values=before.values * values)
+    before = _weights_so_far(view)
+    values *= before.values
+    weights = before._replace(values=values)
     return view.reweighted(weights, epoch_size, f"weighted({_shown(column)})")
 
 
@@ -214,7 +241,7 @@ def _as_weights(column: pa.ChunkedArray) -> Floats:
 
 
 def _values(
-    view: DatasetView, given: ColumnLike, argument: str, may_be_missing: bool = False
+    view: Description, given: ColumnLike, argument: str, may_be_missing: bool = False
 ) -> pa.ChunkedArray:
     import pyarrow as pa
 
@@ -224,7 +251,8 @@ def _values(
     elif _is_expression(given):
         given = _evaluated(view, given, argument)
     elif callable(given):
-        given = list(_results(view, given, argument))
+        results = list(_results(view, given, argument))
+        given = results if view.listing is None else [results[place] for place in view.listing]
     elif isinstance(given, Mapping | Set | bytes) or not hasattr(given, "__len__"):
         raise ConfigError(f"{wanted}, not a {type(given).__name__}.")
     try:

@@ -1,8 +1,9 @@
 """Which rank this process is, and which share of the data that gives it."""
 
 import os
+import sys
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -12,7 +13,7 @@ from streamkit.units import whole_number
 
 @dataclass(frozen=True)
 class World:
-    """A rank among `size`. Give one to a dataset to override what `torch.distributed` or torchrun says.
+    """A rank among `size`. Give one to a dataset to override what torch, JAX or torchrun says.
 
     Args:
         rank: This process's number, from 0.
@@ -62,10 +63,21 @@ def set_trainer_placement(placement: Placement | None) -> None:
     _by_trainer = placement
 
 
+def jax_state() -> Any:
+    """What `jax.distributed` knows, if JAX is imported. Its public functions would start a back end."""
+    return getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+
+
 def live_placement() -> Placement | None:
-    if _by_trainer or not (dist.is_available() and dist.is_initialized()):
+    """What a trainer, `torch.distributed` or `jax.distributed` says, if one of them is running."""
+    if _by_trainer:
         return _by_trainer
-    world = World(dist.get_rank(), dist.get_world_size())
+    if dist.is_available() and dist.is_initialized():
+        world = World(dist.get_rank(), dist.get_world_size())
+    elif (jax := jax_state()) and jax.client:
+        world = World(jax.process_id, jax.num_processes)
+    else:
+        return None
     return Placement(world, world)
 
 

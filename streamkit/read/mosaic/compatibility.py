@@ -1,18 +1,16 @@
-"""What scripts written for mosaicml-streaming expect of a dataset: its arguments, attributes and errors."""
+"""What mosaicml-streaming's scripts expect of a dataset: its arguments, attributes, states and errors."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from streamkit.errors import ConfigError, NotFoundError
+from streamkit.errors import ConfigError, NotFoundError, StateError
 from streamkit.order.hashing import Ints
-
-if TYPE_CHECKING:
-    from streamkit.read.views import DatasetView
+from streamkit.read.dataset.description import Description
 
 log = logging.getLogger("streamkit")
 
@@ -50,6 +48,35 @@ def accept(arguments: Mapping[str, Any]) -> None:
         )
 
 
+def retry_options(download_retry: int | None, download_timeout: float | None) -> dict[str, Any]:
+    """Its two arguments as storage options."""
+    given = {"retries": download_retry, "stall_timeout": download_timeout}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def fill_in_weights(streams: Sequence[Any], description: Description) -> None:
+    """Its scripts read from each `Stream` what an epoch takes of it, in all three ways."""
+    order = description.order
+    for stream, part in zip(streams, order.parts, strict=True):
+        count = part.per_epoch
+        filled = {"proportion": count / order.total, "repeat": count / max(part.size, 1), "choose": count}
+        for name, value in filled.items():
+            object.__setattr__(stream, name, value)
+
+
+def saved_epoch(state: Any) -> int | None:
+    """The epoch at whose start it saved `state`. None for a state that is not one of its own."""
+    if not isinstance(state, Mapping) or "sample_in_epoch" not in state:
+        return None
+    epoch = state.get("epoch")
+    if state["sample_in_epoch"] or type(epoch) is not int or epoch < 0:
+        raise StateError(
+            "This state was saved by mosaicml-streaming in the middle of an epoch, and its order differs "
+            "from ours. Start an epoch afresh with `set_epoch` instead."
+        )
+    return epoch
+
+
 class MissingLocalError(NotFoundError, RuntimeError):
     """`local` alone was given, and holds no dataset."""
 
@@ -80,28 +107,28 @@ class ShardSummary:
 class ShardAttributes:
     """What mosaic's dataset says of its shards and streams. A subclass may assign to any of these."""
 
-    data_view: "DatasetView"
+    data_description: Description
 
     @cached_property
     def shards(self) -> list[ShardSummary]:
-        infos = self.data_view.processor.shards.infos
+        infos = self.data_description.processor.shards.infos
         return [ShardSummary(i.samples, i.compression, i.raw.size, i.zipped and i.zipped.size) for i in infos]
 
     @cached_property
     def num_shards(self) -> int:
-        return len(self.data_view.processor.shards.infos)
+        return len(self.data_description.processor.shards.infos)
 
     @cached_property
     def num_streams(self) -> int:
-        return len(self.data_view.order.parts)
+        return len(self.data_description.order.parts)
 
     @cached_property
     def samples_per_shard(self) -> Ints:
-        return np.diff(self.data_view.order.shard_starts)
+        return np.diff(self.data_description.order.shard_starts)
 
     @cached_property
     def shards_per_stream(self) -> Ints:
-        return np.diff(self.data_view.order.first_shards)
+        return np.diff(self.data_description.order.first_shards)
 
     @cached_property
     def stream_per_shard(self) -> Ints:
@@ -109,4 +136,4 @@ class ShardAttributes:
 
     @cached_property
     def samples_per_stream(self) -> Ints:
-        return np.array([part.sizes.sum() for part in self.data_view.order.parts])
+        return np.array([part.sizes.sum() for part in self.data_description.order.parts])

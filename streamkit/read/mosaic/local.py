@@ -4,8 +4,9 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from streamkit.read.dataset import StreamingDataset
-from streamkit.read.indexing import Indexable
+from streamkit.read.dataset.dataset import StreamingDataset
+from streamkit.read.dataset.indexing import Indexable
+from streamkit.read.dataset.subclass import refuse_assignment
 from streamkit.stores import Location
 
 
@@ -25,6 +26,11 @@ class LocalDataset(Indexable, Dataset[Any]):
         self.local, self.split = local, split
         self._dataset = StreamingDataset(local=local, split=split, **options)
         self.num_samples = self._dataset.size
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(self, "_dataset"):
+            refuse_assignment(self, name, self._dataset.data_description.options, LocalDataset)
+        super().__setattr__(name, value)
 
     @property
     def size(self) -> int:

@@ -1,22 +1,21 @@
 """`Stream`: one dataset in a mixture, and how much of it an epoch takes."""
 
 import math
-import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
+from torch.utils.data import IterableDataset
 
 from streamkit.cache.origin import Origin
 from streamkit.errors import ConfigError, DataError, NotFoundError, StreamkitError, StreamkitWarning
 from streamkit.mds.index import read_index
-from streamkit.order.mixing import apportion
-from streamkit.order.sequence import Order
-from streamkit.read.mosaic import MissingLocalError
+from streamkit.read.dataset.description import Description, OpenStream
+from streamkit.read.dataset.shares import Weight
+from streamkit.read.mosaic.compatibility import MissingLocalError, retry_options
 from streamkit.stores import Location, Options, Store, open_store
-from streamkit.units import parse_count, whole_number
+from streamkit.units import whole_number
 
 _NO_SPLIT = (
     "{} is itself a dataset, and has no split {!r} (no index.json there). Leave out `split`, and use "
@@ -25,14 +24,6 @@ _NO_SPLIT = (
 
 # In this order, or LightningCLI turns a list of mirrors into one string.
 Remote = Sequence[Location] | Location
-
-
-class Weight(NamedTuple):
-    """How much of a stream an epoch takes, as the user gave it."""
-
-    proportion: float | None = None
-    repeat: float | None = None
-    choose: int | str | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,6 +35,8 @@ class Stream:
 
     Args:
         remote, local, split, storage_options: As for `StreamingDataset`, whose own are the defaults.
+            `remote` may also be a dataset or a view, which keeps its columns and its transform.
+        name: Its samples carry this in the column "stream".
         proportion: Its share of every batch, relative to the other streams'.
         repeat: How many times an epoch goes through it; it may be a fraction.
         choose: How many of its samples an epoch takes.
@@ -55,8 +48,9 @@ class Stream:
         >>> dataset = StreamingDataset(streams=[real, rendered], split="train", shuffle=True)
     """
 
-    remote: Remote | None = None
+    remote: Remote | IterableDataset[Any] | None = None
     _: KW_ONLY
+    name: str | None = None
     local: Location | None = None
     split: str | None = None
     proportion: float | None = field(default=None, compare=False)
@@ -67,28 +61,29 @@ class Stream:
     download_timeout: float | None = None
     validate_hash: str | None = None
     keep_zip: bool | None = None
-    # Arguments, so that `dataclasses.replace` hands them on, and the copy knows which weights were filled in.
-    _given: Weight | None = None
-    _filled: Weight | None = field(default=None, compare=False)
+    given_weight: Weight = field(init=False)
 
     def __post_init__(self) -> None:
-        for name, filled in self._filled._asdict().items() if self._filled else ():
-            if getattr(self, name) is filled:
-                vars(self)[name] = getattr(self._given, name)
-        if not self.remote and not self.local:
+        if self.name is not None and not (self.name and isinstance(self.name, str)):
+            raise ConfigError(f"name={self.name!r} is not allowed. Give a text.")
+        if not self.view and not self.remote and not self.local:
             raise ConfigError("Say where the data is: give `remote` (a URL or a folder), or `local`.")
         if sum(weight is not None for weight in (self.proportion, self.repeat, self.choose)) > 1:
-            raise ConfigError("A Stream takes only one of `proportion`, `repeat` and `choose`.")
+            raise ConfigError(
+                "A Stream takes only one of `proportion`, `repeat` and `choose`. To copy one whose weights a "
+                "dataset has filled in, pass `**stream.given_weight._asdict()` too."
+            )
         for name in ("proportion", "repeat"):
             if (value := getattr(self, name)) is not None and not _is_weight(value):
                 raise ConfigError(f"{name}={value!r} is not allowed. Give a number, 0 or more.")
         if self.choose is not None and not isinstance(self.choose, str):
             whole_number(self.choose, "choose")
-        vars(self).update(_given=Weight(self.proportion, self.repeat, self.choose), _filled=None)
+        object.__setattr__(self, "given_weight", Weight(self.proportion, self.repeat, self.choose))
 
     @property
-    def given_weight(self) -> Weight:
-        return self._given or Weight(self.proportion, self.repeat, self.choose)
+    def view(self) -> Description | None:
+        """What the dataset or view is that was given as `remote`, if one was."""
+        return getattr(self.remote, "data_description", None)
 
 
 def _is_weight(value: Any) -> bool:
@@ -96,19 +91,6 @@ def _is_weight(value: Any) -> bool:
         return bool(0 <= value < math.inf)
     except TypeError:
         return False
-
-
-def unweighted(streams: Sequence[Stream]) -> list[Stream]:
-    """The same streams, each read once."""
-    return [replace(stream, proportion=None, repeat=None, choose=None) for stream in streams]
-
-
-def fill_in_weights(streams: Sequence[Stream], order: Order) -> None:
-    for stream, count, lanes in zip(streams, order.counts, order.lanes, strict=True):
-        # NumPy's numbers, as in mosaic. Unlike Python's, each keeps an identity of its own through a pickle.
-        choose: Any = np.int64(count)
-        filled = Weight(choose / order.total, choose / max(lanes.total, 1), choose)
-        vars(stream).update(filled._asdict(), _given=stream.given_weight, _filled=filled)
 
 
 def class_names(origins: Sequence[Origin]) -> Any:
@@ -145,11 +127,6 @@ def _numbered(names: Any) -> dict[Any, Any]:
     return dict(enumerate(names)) if isinstance(names, list) else {}
 
 
-def retry_options(download_retry: int | None, download_timeout: float | None) -> dict[str, Any]:
-    given = {"retries": download_retry, "stall_timeout": download_timeout}
-    return {name: value for name, value in given.items() if value is not None}
-
-
 def _is_dataset(store: Store) -> bool:
     try:
         read_index(store)
@@ -158,7 +135,7 @@ def _is_dataset(store: Store) -> bool:
     return True
 
 
-def open_stream(stream: Stream, split: str | None, options: Options, cached: bool, unsafe: bool) -> Origin:
+def _origin(stream: Stream, split: str | None, options: Options, cached: bool, unsafe: bool) -> Origin:
     """`cached` sends even a plain folder through the cache."""
     own = retry_options(stream.download_retry, stream.download_timeout)
     options = {**options, **own, **(stream.storage_options or {})}
@@ -186,44 +163,23 @@ def open_stream(stream: Stream, split: str | None, options: Options, cached: boo
     return origin
 
 
-def samples_per_epoch(
-    streams: Sequence[Weight], sizes: Sequence[int], epoch_size: int | str | None
-) -> list[int]:
-    """What each stream, of `sizes` samples, gives to an epoch."""
-    total = None if epoch_size is None else parse_count(epoch_size, "epoch_size")
-    shares = [float(stream.proportion) for stream in streams if stream.proportion is not None]
-    if shares and len(shares) != len(streams):
-        raise ConfigError(
-            "Give `proportion` to every Stream or to none; it cannot mix with `repeat` or `choose`."
-        )
-    if total is not None and any(
-        stream.repeat is not None or stream.choose is not None for stream in streams
-    ):
-        raise ConfigError(
-            "`repeat` and `choose` fix the epoch's size. Drop `epoch_size`, or use `proportion`."
-        )
-    weights = shares or sizes
-    if (shares or total is not None) and any(weights):
-        counts = apportion(total or sum(sizes), weights)
-    elif shares:
-        counts = [0] * len(streams)
-    else:
-        counts = [_absolute(stream, size) for stream, size in zip(streams, sizes, strict=True)]
-    if not any(counts) or any(count and not size for count, size in zip(counts, sizes, strict=True)):
-        raise ConfigError(
-            f"An epoch would take {counts} samples from streams that hold {list(sizes)}. "
-            "Give a stream that has samples a weight above 0, and an empty one none."
-        )
-    if sum(counts) > sys.maxsize:
-        raise ConfigError(
-            f"An epoch of {sum(counts):,} samples is more than `len` can count. Lower `epoch_size` or the "
-            f"streams' weights to {sys.maxsize:,} samples or fewer."
-        )
-    return counts
-
-
-def _absolute(stream: Weight, size: int) -> int:
-    if stream.choose is not None:
-        return parse_count(stream.choose, "choose") if stream.choose else 0
-    # Rounded first, or 0.29 of 100 would be 28.
-    return size if stream.repeat is None else int(round(stream.repeat * size, 6))
+def open_streams(
+    streams: Sequence[Stream], split: str | None, options: Options, cached: bool, unsafe: bool
+) -> list[OpenStream]:
+    opened = []
+    for stream in streams:
+        weight = stream.given_weight
+        if (view := stream.view) is None:
+            opened.append(OpenStream(_origin(stream, split, options, cached, unsafe), weight, stream.name))
+            continue
+        (own, *others), total = view.streams, view.order.total
+        if others or view.processor.custom or stream.split or stream.local:
+            raise ConfigError(
+                "A Stream's view must be of one stored dataset, with no `__getitem__` of its own, and takes "
+                "no `split` or `local`. List each of a mix's streams by itself, and move code to `transform`."
+            )
+        if weight == Weight() and total != view.size:
+            weight = Weight(choose=total)
+        settings = own.options._replace(**view.options.given)
+        opened.append(replace(own, weight=weight, name=stream.name or own.name, options=settings))
+    return opened

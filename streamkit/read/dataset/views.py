@@ -4,26 +4,25 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
-from streamkit.read import choices
-from streamkit.read.choices import ColumnLike
-from streamkit.read.views import DatasetView
+from streamkit.read.dataset import choices
+from streamkit.read.dataset.catalog import catalog_of
+from streamkit.read.dataset.choices import ColumnLike
+from streamkit.read.dataset.description import Description
 
 if TYPE_CHECKING:
     import pyarrow as pa
     from pyarrow.compute import Expression
 
-    from streamkit.read.dataset import StreamingDataset
-
 
 class Selectable(ABC):
     """Gives a dataset its views: datasets with the same settings, made without reading a shard."""
 
-    data_view: DatasetView
+    data_description: Description
 
     @abstractmethod
-    def _with_view(self, view: DatasetView) -> StreamingDataset: ...
+    def _with_view(self, view: Description) -> Self: ...
 
     def catalog(self, columns: Sequence[str] | None = None) -> pa.Table:
         """The samples' keys, numbers, short texts and sizes. Row i describes `dataset[i]`.
@@ -34,9 +33,9 @@ class Selectable(ABC):
         Example:
             >>> dataset.catalog().to_pandas()["label"].value_counts()
         """
-        return choices.catalog_of(self.data_view, columns)
+        return catalog_of(self.data_description, columns)
 
-    def subset(self, indices: Iterable[int]) -> StreamingDataset:
+    def subset(self, indices: Iterable[int]) -> Self:
         """A dataset of these samples alone.
 
         Args:
@@ -45,9 +44,9 @@ class Selectable(ABC):
         Example:
             >>> first_thousand = dataset.subset(range(1000))
         """
-        return self._with_view(self.data_view.subset(indices))
+        return self._with_view(choices.subset(self.data_description, indices))
 
-    def filter(self, condition: Callable[[dict[str, Any]], Any] | Expression) -> StreamingDataset:
+    def filter(self, condition: Callable[[dict[str, Any]], Any] | Expression) -> Self:
         """A dataset of the samples whose row in the catalog meets a condition.
 
         Args:
@@ -57,7 +56,7 @@ class Selectable(ABC):
             >>> dataset.filter(lambda row: row["label"] < 3)
             >>> dataset.filter(pyarrow.compute.field("image_width") >= 256)
         """
-        return self._with_view(choices.filtered(self.data_view, condition))
+        return self._with_view(choices.filtered(self.data_description, condition))
 
     def random_split(
         self,
@@ -65,7 +64,7 @@ class Selectable(ABC):
         seed: int = 0,
         stratify: ColumnLike | None = None,
         group: ColumnLike | None = None,
-    ) -> list[StreamingDataset]:
+    ) -> list[Self]:
         """Datasets that have each sample in exactly one of them, and are the same on any machine.
 
         Args:
@@ -78,10 +77,10 @@ class Selectable(ABC):
         Example:
             >>> train, val, test = dataset.random_split([0.7, 0.15, 0.15], stratify="label", group="patient")
         """
-        parts = choices.split_parts(self.data_view, lengths, seed, stratify, group)
+        parts = choices.split_parts(self.data_description, lengths, seed, stratify, group)
         return [self._with_view(part) for part in parts]
 
-    def balanced(self, column: ColumnLike, epoch_size: int | str | None = None) -> StreamingDataset:
+    def balanced(self, column: ColumnLike, epoch_size: int | str | None = None) -> Self:
         """A dataset whose epochs have equally many samples of each class.
 
         Args:
@@ -91,9 +90,9 @@ class Selectable(ABC):
         Example:
             >>> loader = StreamingDataLoader(train.balanced("label"), batch_size=256)
         """
-        return self._with_view(choices.balanced(self.data_view, column, epoch_size))
+        return self._with_view(choices.balanced(self.data_description, column, epoch_size))
 
-    def weighted(self, column_or_values: ColumnLike, epoch_size: int | str | None = None) -> StreamingDataset:
+    def weighted(self, column_or_values: ColumnLike, epoch_size: int | str | None = None) -> Self:
         """A dataset in whose epochs each sample comes in proportion to its weight.
 
         Args:
@@ -103,4 +102,4 @@ class Selectable(ABC):
         Example:
             >>> dataset.weighted("quality", epoch_size="100k")
         """
-        return self._with_view(choices.weighted(self.data_view, column_or_values, epoch_size))
+        return self._with_view(choices.weighted(self.data_description, column_or_values, epoch_size))

@@ -1,14 +1,15 @@
 """How an epoch's positions are cut into steps, and each step among the ranks."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
-from typing import NamedTuple
+from itertools import islice, pairwise
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
 from streamkit.order.hashing import Hashes, Ints
+from streamkit.order.passes import Position
 from streamkit.order.sequence import Order, Visits
 
 _CHUNK = 16_384  # positions worked out at once, which spreads numpy's cost per call
@@ -22,12 +23,13 @@ class Step(NamedTuple):
     samples: Ints
     seeds: Hashes
     end: int  # the position that all ranks have reached after it
+    repeats: int = 0  # its last so many samples have come before, and only keep the ranks' steps equal
 
     @staticmethod
     def join(steps: Sequence["Step"]) -> "Step":
         if len(steps) == 1:
             return steps[0]
-        positions, samples, seeds, ends = zip(*steps, strict=True)
+        positions, samples, seeds, ends, _ = zip(*steps, strict=True)
         return Step(np.concatenate(positions), np.concatenate(samples), np.concatenate(seeds), ends[-1])
 
 
@@ -39,11 +41,8 @@ def _reversed_bits(turns: Ints) -> Ints:
 
 
 @dataclass(frozen=True)
-class Steps:
-    """The steps of an epoch from `start` on, as one rank takes them.
-
-    With `even`, all ranks get the same number of samples, for a loader that cuts its own batches.
-    """
+class BatchPlan:
+    """The steps of an epoch from `start` on, as one rank takes them. It reads nothing and never changes."""
 
     order: Order
     epoch: int
@@ -51,27 +50,46 @@ class Steps:
     rank: int
     ranks: int
     batch_size: int
-    drop_last: bool = False
-    even: bool = False
+    #: What becomes of a last step that is short. It is dropped; or a rank that would get nothing borrows from
+    #: the step before, if it can, or repeats a sample; or samples are repeated until all ranks have as many.
+    ending: Literal["drop", "borrow", "repeat", "even"] = "borrow"
+    #: With several, this is one worker's share: each step is cut into pieces, which they take in turn.
+    worker: int = 0
+    workers: int = 1
+    piece: int | None = None
 
     def __len__(self) -> int:
         left, size = self.order.total - self.start, self.ranks * self.batch_size
-        return left // size if self.drop_last else -(-left // size)
+        return left // size if self.ending == "drop" else -(-left // size)
+
+    @property
+    def following(self) -> Self:
+        """The whole of the next epoch."""
+        return replace(self, epoch=self.epoch + 1, start=0)
+
+    def after(self, steps: int) -> Position:
+        """Where so many steps lead, in this epoch or a later one."""
+        if steps > len(self):
+            epochs, rest = divmod(steps - len(self) - 1, len(self.following))
+            return replace(self, epoch=self.epoch + 1 + epochs, start=0).after(rest + 1)
+        end = self.order.total if steps == len(self) else int(self._bounds(steps, steps)[0])
+        return Position(self.epoch, end)
 
     @cached_property
-    def _ending(self) -> tuple[int, int]:
+    def _uneven_end(self) -> tuple[int, int]:
         """The samples that the last step borrows from the one before, and those that it repeats."""
         last = (self.order.total - self.start) % (self.ranks * self.batch_size)
-        if self.drop_last or not last:
+        if self.ending == "drop" or not last:
             return 0, 0
-        if self.even:
+        if self.ending == "even":
             return 0, -last % self.ranks
         lacking = max(self.ranks - last, 0)
-        return (lacking, 0) if len(self) > 1 and self.batch_size > 1 else (0, lacking)
+        can_borrow = self.ending == "borrow" and len(self) > 1 and self.batch_size > 1
+        return (lacking, 0) if can_borrow else (0, lacking)
 
     @property
     def repeats(self) -> int:
-        return self._ending[1]
+        return self._uneven_end[1]
 
     def _bounds(self, low: int, high: int) -> Ints:
         """Where steps `low` to `high` begin, and where the last of them ends."""
@@ -79,24 +97,15 @@ class Steps:
         bounds = np.minimum(
             self.start + steps * self.ranks * self.batch_size, self.order.total + self.repeats
         )
-        return np.where(steps == len(self) - 1, bounds - self._ending[0], bounds)
-
-    def _share(self, low: int, high: int) -> tuple[Ints, Ints]:
-        """This rank's positions in those steps, and how many of them fall in each."""
-        slots, counts = self._slots(low, high)
-        return self._positions(slots), counts
+        return np.where(steps == len(self) - 1, bounds - self._uneven_end[0], bounds)
 
     def _positions(self, slots: Ints) -> Ints:
         """The slots past the epoch's end repeat the latest samples, whose shards are at hand."""
         total = self.order.total
         return np.where(slots < total, slots, (total - 1 - slots) % total) if self.repeats else slots
 
-    def unrepeated(self, number: int) -> tuple[int, int]:
-        """How many samples this rank has in a step, and how many of them come before any repeats."""
-        slots = self._slots(number, number + 1)[0]
-        return len(slots), int((slots < self.order.total).sum())
-
     def _slots(self, low: int, high: int) -> tuple[Ints, Ints]:
+        """This rank's slots in those steps, and how many of them fall in each."""
         bounds = self._bounds(low, high)
         sizes, slots = np.diff(bounds), np.arange(bounds[0], bounds[-1])
         if self.ranks == 1:
@@ -110,21 +119,31 @@ class Steps:
         places = np.arange(len(steps)) - begin[steps]
         return slots[np.sort(ranked[(places >= 0) & (places < counts[steps])])], counts
 
+    def positions_of(self, step: int) -> Ints:
+        """Those of all ranks."""
+        return self._positions(np.arange(*self._bounds(step, step + 1)))
+
+    def _share(self, low: int, high: int) -> Ints:
+        """This rank's positions in those steps."""
+        return self._positions(self._slots(low, high)[0])
+
     def __iter__(self) -> Iterator[Step]:
-        low, count = 0, len(self)
-        while low < count:
-            high = min(low + max(_CHUNK // (self.batch_size * self.ranks), 1), count)
-            positions, counts = self._share(low, high)
-            samples, seeds = (
-                self.order.samples(self.epoch, positions),
-                self.order.seeds(self.epoch, positions),
-            )
-            ends = self._bounds(low, high)[1:].tolist()
-            if high == count:
-                ends[-1] = self.order.total
-            for (a, b), end in zip(pairwise([0, *np.cumsum(counts).tolist()]), ends, strict=True):
-                yield Step(positions[a:b], samples[a:b], seeds[a:b], end)
-            low = high
+        return islice(self._pieces(), self.worker, None, self.workers)
+
+    def _pieces(self) -> Iterator[Step]:
+        total, piece = self.order.total, self.piece or self.batch_size
+        at_once = max(_CHUNK // (self.batch_size * self.ranks), 1)
+        for low in range(0, len(self), at_once):
+            high = min(low + at_once, len(self))
+            slots, counts = self._slots(low, high)
+            positions, unrepeated = self._positions(slots), int(np.searchsorted(slots, total))
+            samples = self.order.samples(self.epoch, positions)
+            seeds = self.order.seeds(self.epoch, positions)
+            ends = [*self._bounds(low, high)[1:-1].tolist(), self.after(high).offset]
+            for (first, last), end in zip(pairwise([0, *np.cumsum(counts).tolist()]), ends, strict=True):
+                for a, b in pairwise([*range(first, last, piece), last]):
+                    reached = end if b == last else int(positions[a])
+                    yield Step(positions[a:b], samples[a:b], seeds[a:b], reached, max(b - unrepeated, 0))
 
     def visits(self) -> Visits:
         """When this rank reads which shard. A long epoch is forecast by lanes, and may miss a rare one."""
@@ -132,10 +151,10 @@ class Steps:
         if not count:
             return Visits.join([])
         if count <= 2 or count * size <= _EXACT_FORECAST:
-            return self.order.visits(self.epoch, self._share(0, count)[0])
+            return self.order.visits(self.epoch, self._share(0, count))
         probed = min(max(4 * _CHUNK // size, 1), count - 2)
-        shards, first, last = self.order.lane_visits(self.epoch, self._share(0, probed)[0])
+        shards, first, last = self.order.lane_visits(self.epoch, self._share(0, probed))
         coming = (last >= self.start) & (first < self._bounds(count, count)[0])
         usual = Visits(shards[coming], np.maximum(first[coming], self.start), last[coming])
         # The last two steps are cut unevenly, so they can stray into other ranks' lanes.
-        return Visits.join([usual, self.order.visits(self.epoch, self._share(count - 2, count)[0])])
+        return Visits.join([usual, self.order.visits(self.epoch, self._share(count - 2, count))])

@@ -3,7 +3,8 @@
 import atexit
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 from itertools import islice
 from typing import Any
 
@@ -13,23 +14,26 @@ import torch
 
 from streamkit.errors import ConfigError, WorkerError
 from streamkit.mds.arrays import as_numpy, to_array
-from streamkit.read.dataset import overrides
-from streamkit.read.loader import StreamingDataLoader
-from streamkit.read.stages.padding import Padding
+from streamkit.read.dataset.dataset import StreamingDataset
+from streamkit.read.dataset.subclass import overrides
+from streamkit.read.loader.loader import StreamingDataLoader
 from streamkit.read.stages.spec import Path, value_at
+from streamkit.read.trainers import Purpose
 
 _ARRAYS = (np.ndarray, torch.Tensor)
 
 
-def tf_dataset(loader: StreamingDataLoader, first: Any, specs: Mapping[Any, Any], padding: Padding) -> Any:
-    """`first` is one of the loader's batches."""
-    view = loader.dataset.data_view
+def tf_dataset(loader: StreamingDataLoader, specs: Mapping[Any, Any]) -> Any:
+    """One batch is read now, to learn the signature."""
+    view, padding = loader.dataset.data_description, loader.padding()
     spec = view.processor.specs[0]
+    with closing(loader.iterate(Purpose.PEEK)) as batches:
+        first = next(batches, None)
     if first is None:
         raise ConfigError("The loader has no batch to learn a signature from. Leave out `drop_last`.")
     given = {spec.final(spec.paths[k]) if k in spec.paths else (k,): value for k, value in specs.items()}
     ragged = {final for stream in view.processor.specs for _, final in stream.ragged}
-    touched = [spec.final(path) for path in view.processor.transforms[0].paths]
+    touched = [spec.final(path) for path in view.processor.touched]
 
     def varies(path: Path) -> bool:
         """Whether the sizes of a column that comes as one array may differ from batch to batch."""
@@ -44,19 +48,24 @@ def tf_dataset(loader: StreamingDataLoader, first: Any, specs: Mapping[Any, Any]
     signature = _signature(first, given, varies, loader.batch_size is not None)
     if unknown := [path for path in given if path not in _paths(signature)]:
         raise ConfigError(f"`specs` names {_name(unknown[0])}, which is not an array or text in the batches.")
-    length = None if overrides(loader.dataset, "__iter__") else len(loader)
-    return _from_batches(loader, signature, length, view.placement().share(view.replication).size > 1)
+    length = None if overrides(loader.dataset, StreamingDataset, "__iter__") else len(loader)
+    return _from_batches(loader, signature, length, view.share().size > 1)
 
 
-def _from_batches(batches: Iterable[Any], signature: Any, length: int | None, divided: bool) -> Any:
-    """Each pass iterates `batches`: `length` of them in a whole epoch, `divided` among ranks or not."""
+def _from_batches(loader: StreamingDataLoader, signature: Any, length: int | None, divided: bool) -> Any:
+    """Each pass iterates the loader: `length` batches in a whole epoch, `divided` among ranks or not."""
     columns = list(map(_TensorColumn, _paths(signature), tf.nest.flatten(signature)))
     exiting, cut_off = threading.Event(), threading.Event()
     atexit.register(exiting.set)  # runs before the hooks that stop the loader, which are older
 
     def generate() -> Iterator[tuple[np.ndarray, ...]]:
+        if length is not None and len(loader) > length:
+            raise ConfigError(
+                "Evaluation has every sample once, but the tf.data.Dataset ends after an epoch of "
+                "`epoch_size` or of the streams' weights. Give Keras the loader itself, or leave those out."
+            )
         try:
-            for batch in () if cut_off.is_set() else batches:  # or `repeat` would start the workers again
+            for batch in () if cut_off.is_set() else loader:  # or `repeat` would start the workers again
                 yield tuple(part for column in columns for part in column.parts(batch))
         except (ConfigError, WorkerError):
             if not exiting.is_set():
@@ -83,7 +92,9 @@ def _from_batches(batches: Iterable[Any], signature: Any, length: int | None, di
         options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     if type(signature) is not tuple or signature != dense:  # a map costs about as much as the generator
         dataset = dataset.map(assemble)
-    return dataset.with_options(options)
+    dataset = dataset.with_options(options)
+    dataset.streamkit_loader = loader  # by which `hook` tells training data from validation data
+    return dataset
 
 
 def _signature(

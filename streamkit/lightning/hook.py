@@ -1,0 +1,28 @@
+"""What Lightning is reading a loader for. A Trainer that reads one gets a `StreamingCallback`."""
+
+from types import FrameType
+from typing import Any
+
+from streamkit.lightning import internals
+from streamkit.lightning.callback import callback_of
+from streamkit.read.trainers import Purpose
+
+
+def notice(reader: Any, frames: list[FrameType]) -> Purpose:
+    calls = {
+        (frame.f_globals["__name__"].rpartition(".")[2], frame.f_code.co_name): frame for frame in frames
+    }
+    loops = {module for module, _ in calls}
+    for (module, function), frame in calls.items():
+        if function == "setup_data":
+            trainer = frame.f_locals["self"].trainer
+            callback = callback_of(trainer)
+            if not callback.is_set_up:
+                callback.setup(trainer, trainer.lightning_module, "")
+                with internals.loaded_checkpoint(trainer) as checkpoint:
+                    callback.on_load_checkpoint(trainer, trainer.lightning_module, checkpoint)
+            if module == "fit_loop" and internals.training_loaders(trainer):  # which are built by now
+                callback.readers[id(reader)] = reader
+    if loops & {"evaluation_loop", "prediction_loop"}:
+        return Purpose.EVALUATION
+    return Purpose.TRAINING if "fetchers" in loops else Purpose.PEEK  # by a callback or a step

@@ -1,0 +1,112 @@
+"""Reading the catalogs of a dataset's streams. pyarrow is imported only then."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from streamkit.cache.catalogs import open_catalog, open_kept_catalog
+from streamkit.cache.folder import CacheFolder
+from streamkit.cache.origin import Origin
+from streamkit.errors import ConfigError, DataError, NotFoundError
+from streamkit.mds.index import no_catalog, read_index
+from streamkit.read.dataset.description import Description
+from streamkit.read.stages.spec import STREAM
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from streamkit.catalog.file import CatalogFile
+
+
+def catalog_columns(description: Description) -> list[list[Any]]:
+    """The columns of each stream's catalog."""
+    names = []
+    for stream, spec in zip(description.streams, description.processor.specs, strict=True):
+        with _opened(stream.origin, description.processor.shards.cache) as catalog:
+            names.append([*catalog.schema.names, *spec.constants])
+    return names
+
+
+def stream_catalogs(description: Description, columns: Collection[str] | None = None) -> Iterator[pa.Table]:
+    """For each stream, the rows of its chosen samples in stored order, with those `columns` that it has."""
+    import pyarrow as pa
+
+    for stream, spec in zip(description.streams, description.processor.specs, strict=True):
+        with _opened(stream.origin, description.processor.shards.cache) as catalog:
+            table = catalog.read(
+                [name for name in catalog.schema.names if columns is None or name in columns]
+            )
+        if spec.constants and (columns is None or STREAM in columns):
+            table = table.append_column(STREAM, pa.repeat(pa.scalar(stream.name, pa.string()), len(table)))
+        if (chosen := stream.chosen) is not None:
+            # `take` would first join all of a column's chunks, which fails for more than 2 GB of text.
+            kept = np.zeros(len(table), bool)
+            kept[chosen] = True
+            table = table.filter(kept)
+            table = table if len(table) == len(chosen) else table.take(np.cumsum(kept)[chosen] - 1)
+        yield table
+
+
+def catalog_of(description: Description, columns: Sequence[str] | None = None) -> pa.Table:
+    """A row for each of the dataset's rows. A column that a stream lacks is null there."""
+    from streamkit.catalog.file import stacked
+
+    columns = [columns] if isinstance(columns, str) else columns or None
+    tables = list(stream_catalogs(description, columns))
+    names = list(dict.fromkeys(name for table in tables for name in table.column_names))
+    for name in columns or ():
+        if name not in names:
+            raise ConfigError(f"Found no column {name!r}. {catalog_contents(description)}")
+    return description.listed(stacked(tables, columns or names))
+
+
+def catalog_contents(description: Description) -> str:
+    """For the error about a column that a stream's catalog does not have."""
+    by_stream = catalog_columns(description)
+    names = dict.fromkeys(chain.from_iterable(by_stream))
+    message = f"The catalog has {', '.join(map(repr, names))}."
+    stored = dict.fromkeys(name for s in description.streams for name in s.origin.index.joined.schema.names)
+    if others := [name for name in stored if name not in names]:
+        message += (
+            f" It leaves out {', '.join(map(repr, others))}, since it holds only numbers, bools and texts of "
+            "up to 256 bytes. `add_columns` can compute such a column from them."
+        )
+    for stream, own in zip(description.streams, by_stream, strict=True):
+        if lacking := [name for name in names if name not in own]:
+            return (
+                f"{message} But {stream.origin.url} lacks {', '.join(map(repr, lacking))}. Make the view of "
+                "the dataset that has the column, and mix that, as in `Stream(web.filter(...))`."
+            )
+    return message
+
+
+@contextmanager
+def _opened(origin: Origin, cache: CacheFolder) -> Iterator[CatalogFile]:
+    from streamkit.catalog.file import CatalogFile
+    from streamkit.catalog.scan import earlier_catalog
+
+    store, index = origin.stores[0], origin.index
+    with ExitStack() as stack:
+        try:
+            if not index.catalog:
+                raise ConfigError(no_catalog(origin.url))
+            file = stack.enter_context(open_catalog(origin, index.catalog, cache))
+            catalog = CatalogFile(file, index, store.url_of(index.catalog.name))
+        except (ConfigError, NotFoundError, DataError):
+            if kept := stack.enter_context(open_kept_catalog(origin, cache)):
+                catalog = CatalogFile(kept, index, kept.name)
+            else:  # a writer may have published another since the dataset was opened
+                later = read_index(store)
+                grown = later.shards[: len(index.shards)] == index.shards
+                if not grown or not later.catalog or later.catalog == index.catalog:
+                    raise
+                file = stack.enter_context(open_catalog(origin, later.catalog, cache))
+                catalog = earlier_catalog(
+                    store, index, CatalogFile(file, later, store.url_of(later.catalog.name))
+                )
+        yield catalog

@@ -1,0 +1,256 @@
+"""Which samples a dataset or a view of it has, and how they are read."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import chain
+from multiprocessing.context import get_spawning_popen
+from typing import Any
+
+import numpy as np
+
+from streamkit.cache.folder import CacheFolder
+from streamkit.cache.origin import Origin
+from streamkit.cache.sizing import check_room
+from streamkit.errors import ConfigError
+from streamkit.mds.hashes import OWN_HASH, digest
+from streamkit.order.hashing import Ints
+from streamkit.order.sequence import Order, Part
+from streamkit.order.weights import SampleWeights
+from streamkit.read.dataset.options import DatasetOptions
+from streamkit.read.dataset.shares import Weight, samples_per_epoch
+from streamkit.read.loader.world import Placement, World, launched_placement, live_placement
+from streamkit.read.stages.joined import open_shards
+from streamkit.read.stages.pipeline import SampleProcessor
+from streamkit.read.stages.spec import STREAM, SampleSpec
+from streamkit.read.stages.transform import fused
+from streamkit.stores import Location
+
+
+@dataclass(frozen=True, eq=False)
+class OpenStream:
+    """One stored dataset in a mix, and the samples that are chosen from it."""
+
+    origin: Origin
+    weight: Weight
+    name: str | None = None
+    #: For a stream that was given as a view: that view's columns, images and transform.
+    options: DatasetOptions = field(default_factory=DatasetOptions)
+    chosen: Ints | None = None  # the samples' numbers, ascending; None for all
+    sample_weights: SampleWeights | None = None  # one for each of them
+
+    @cached_property
+    def part(self) -> Part:
+        sizes = np.array([info.samples for info in self.origin.index.shards], np.int64)
+        return Part(sizes, 0, self.chosen, self.sample_weights)
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """How a state knows the stream. Its `label` outlasts a change of samples; weighted ones have none."""
+        start = OpenStream(self.origin, self.weight).fingerprint(1)
+        label = None if self.sample_weights else self.name or start
+        return {"start": start, "label": label, "samples": self.fingerprint(len(self.part.sizes))}
+
+    def fingerprint(self, shards: int) -> str:
+        """Of the samples that it has in its first so many shards."""
+        index = self.origin.index
+        index = index if shards == len(index.shards) else replace(index, shards=index.shards[:shards])
+        return _fingerprint(index.fingerprint, [self.part.first(shards)])
+
+    def narrowed(self, rows: Ints) -> OpenStream:
+        chosen = rows if self.chosen is None else self.chosen[rows]
+        return replace(
+            self, chosen=chosen, sample_weights=self.sample_weights and self.sample_weights.take(rows)
+        )
+
+
+def _fingerprint(text: str, parts: Sequence[Part]) -> str:
+    arrays: list[tuple[Any, str]] = [(part.chosen, "<i8") for part in parts]
+    for values, classes in (part.weights for part in parts if part.weights):
+        arrays += [(values, "<f8"), (classes, "<u4")]
+    chosen = (array.astype(dtype).tobytes() for array, dtype in arrays if array is not None)
+    return digest(OWN_HASH, chain([text.encode()], chosen))
+
+
+def processor_for(
+    streams: Sequence[OpenStream], options: DatasetOptions, local: Location | None
+) -> SampleProcessor:
+    """What reads the streams' samples. A stream's own transform runs before the dataset's."""
+    is_named, specs, chains = any(stream.name for stream in streams), [], []
+    shared = fused(options.transform) if options.compile_transform else options.transform
+    for stream in streams:
+        own, index = stream.options, stream.origin.index.joined
+        if is_named and (index.schema.root.container != "dict" or STREAM in index.schema.names):
+            raise ConfigError(
+                f"The samples of {stream.origin.url} cannot carry their stream's name: they are not dicts, "
+                f"or have a column {STREAM!r} already. Leave out every Stream's `name`."
+            )
+        read = own._replace(**options.given)
+        constants: dict[Any, Any] = {STREAM: stream.name} if is_named else {}
+        specs.append(SampleSpec(index, read.columns, options.as_tuple, read.decode_images, constants))
+        chains.append([fused(own.transform) if own.compile_transform else own.transform, shared])
+    cache = CacheFolder(local, options.cache_limit)
+    shards = open_shards([stream.origin for stream in streams], specs, cache)
+    return SampleProcessor(shards, specs, chains, options.on_error == "skip")
+
+
+@dataclass(frozen=True, eq=False)
+class Description:
+    """All that a dataset is. Loaders and tools read it as `dataset.data_description`.
+
+    Its *rows* number its own samples, as `dataset[i]` does. A sample's *number* counts all that are stored.
+    """
+
+    streams: Sequence[OpenStream]
+    options: DatasetOptions
+    local: Location | None
+    processor: SampleProcessor
+    #: For a subset that is not in stored order: each row's place in that order.
+    listing: Ints | None = None
+    #: Whether the samples' weights also decide how much each stream gives.
+    weighs_streams: bool = False
+    #: The calls that made this view, as a state names them.
+    calls: tuple[str, ...] = ()
+    #: For a part of a split: the `epoch_size` that it does not inherit.
+    whole_epoch_size: int | str | None = None
+    _parent_placement: Placement | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker has no process group to ask.
+        return {**vars(self), "_parent_placement": live_placement() if get_spawning_popen() else None}
+
+    @cached_property
+    def first_rows(self) -> Ints:
+        """In stored order, where each stream's rows begin, and where the last end."""
+        return np.cumsum([0, *(stream.part.size for stream in self.streams)])
+
+    @cached_property
+    def _first_numbers(self) -> Ints:
+        return np.cumsum([0, *(stream.origin.index.samples for stream in self.streams)])
+
+    @property
+    def size(self) -> int:
+        return int(self.first_rows[-1])
+
+    @property
+    def has_stream_weights(self) -> bool:
+        return any(stream.weight != Weight() for stream in self.streams)
+
+    def listed(self, stored: Any) -> Any:
+        """An array or a table with an item for each sample, from stored order to that of the rows."""
+        return stored if self.listing is None else stored.take(self.listing)
+
+    def number_of(self, row: int) -> int:
+        place = row if self.listing is None else self.listing[row]
+        stream = int(np.searchsorted(self.first_rows, place, "right")) - 1
+        place, chosen = place - self.first_rows[stream], self.streams[stream].chosen
+        return int(self._first_numbers[stream] + (place if chosen is None else chosen[place]))
+
+    def rows_of(self, numbers: Ints) -> Ints:
+        """The reverse of `number_of`."""
+        streams = np.searchsorted(self._first_numbers, numbers, "right") - 1
+        places = numbers - self._first_numbers[streams]
+        for stream in set(streams.tolist()):
+            if (chosen := self.streams[stream].chosen) is not None:
+                places[streams == stream] = np.searchsorted(chosen, places[streams == stream])
+        places += self.first_rows[streams]
+        return places if self.listing is None else np.argsort(self.listing)[places]
+
+    @cached_property
+    def order(self) -> Order:
+        """By the dataset's own settings. Weights repeat samples, so they shuffle unless told not to."""
+        parts, shares = [stream.part for stream in self.streams], [stream.weight for stream in self.streams]
+        totals = [part.weights.total if part.weights else part.size for part in parts]
+        sizes = [part.size for part in parts]
+        if self.weighs_streams:
+            shares = list(map(Weight, totals))
+        else:  # a stream whose samples all weigh nothing has none to give
+            sizes = [size if total else 0 for size, total in zip(sizes, totals, strict=True)]
+        counts = samples_per_epoch(shares, sizes, self.options.epoch_size)
+        parts = [part._replace(per_epoch=count) for part, count in zip(parts, counts, strict=True)]
+        order = Order(parts, **{"shuffle": any(part.weights for part in parts)} | self.options.order_settings)
+        check_room(self.processor.shards, order)
+        return order
+
+    def order_with(self, settings: Mapping[str, Any]) -> Order:
+        order = Order(self.order.parts, **{**self.order.settings, **settings})
+        if order.settings == self.order.settings:
+            return self.order
+        check_room(self.processor.shards, order)
+        return order
+
+    @cached_property
+    def identity(self) -> dict[str, str]:
+        """For a state: "dataset" decides whether it fits, and the others say why not."""
+        indexes = ",".join(stream.origin.index.fingerprint for stream in self.streams)
+        return {
+            "dataset": _fingerprint(f"{indexes} {','.join(map(str, self.order.counts))}", self.order.parts),
+            "data": _fingerprint(indexes, []),
+            "view": f"{'.'.join(self.calls)}, with {self.order.total:,} samples an epoch"
+            if self.calls
+            else "",
+        }
+
+    def as_saved(self, fingerprint: str) -> Description:
+        """Itself; or with the whole's `epoch_size`, for a state from when a split's parts inherited that."""
+        if self.whole_epoch_size and not self.options.epoch_size:
+            earlier = self.with_epoch_size(self.whole_epoch_size)
+            if earlier.identity["dataset"] == fingerprint:
+                return earlier
+        return self
+
+    def placement(self) -> Placement:
+        if given := self.options.world:
+            return Placement(given, given)
+        return live_placement() or self._parent_placement or launched_placement()
+
+    def world(self) -> World:
+        """This process among all."""
+        return self.placement().world
+
+    def share(self) -> World:
+        """This process among those that read different samples."""
+        return self.placement().share(self.options.replication or 1)
+
+    def with_options(self, options: DatasetOptions) -> Description:
+        return replace(self, options=options, processor=processor_for(self.streams, options, self.local))
+
+    def with_epoch_size(self, epoch_size: int | str | None) -> Description:
+        return replace(self, options=self.options._replace(epoch_size=epoch_size))
+
+    def narrowed(self, rows: Ints, call: str) -> Description:
+        """With these rows alone, in this order."""
+        places, listing = rows if self.listing is None else self.listing[rows], None
+        if (places[1:] < places[:-1]).any():
+            by_place = np.argsort(places, kind="stable")
+            places, listing = places[by_place], np.argsort(by_place)
+        by_stream = np.split(places, np.searchsorted(places, self.first_rows[1:-1]))
+        streams = [
+            stream.narrowed(own - first if first else own)
+            for stream, own, first in zip(self.streams, by_stream, self.first_rows, strict=False)
+        ]
+        return self._view(call, streams=streams, listing=listing)
+
+    def reweighted(self, weights: SampleWeights, epoch_size: int | str | None, call: str) -> Description:
+        """With a weight for each row."""
+        weights = weights if self.listing is None else weights.take(np.argsort(self.listing))
+        rows = map(slice, self.first_rows, self.first_rows[1:])
+        streams = [replace(stream, sample_weights=weights.take(next(rows))) for stream in self.streams]
+        sized = self if epoch_size is None else self.with_epoch_size(epoch_size)
+        return sized._view(call, streams=streams, weighs_streams=not self.has_stream_weights)
+
+    def _view(self, call: str, **changes: Any) -> Description:
+        view = replace(self, calls=(*self.calls, call), **changes)
+        if all(stream.sample_weights and not stream.sample_weights.values.any() for stream in view.streams):
+            raise ConfigError(
+                f"After {'.'.join(view.calls)}, all the weights are zero. Give some sample a weight above 0."
+            )
+        return view
+
+    @cached_property
+    def each_once(self) -> Description:
+        """The same samples, with no weights and no `epoch_size`."""
+        streams = [replace(stream, weight=Weight(), sample_weights=None) for stream in self.streams]
+        return replace(self.with_epoch_size(None), streams=streams, weighs_streams=False)

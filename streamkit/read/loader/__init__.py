@@ -1,0 +1,1 @@
+"""Where a run stands, and the public class that serves batches from there."""

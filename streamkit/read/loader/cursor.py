@@ -1,0 +1,211 @@
+"""The cursor: where a run stands in each stream, and where its next iteration starts."""
+
+import copy
+from collections.abc import Callable, Mapping
+from enum import IntEnum
+from functools import partial
+from typing import Any, Self
+
+from streamkit.errors import ConfigError, StateError
+from streamkit.order.passes import Position
+from streamkit.read.dataset.description import Description
+from streamkit.read.loader import state as states
+from streamkit.read.loader.shared import History, SharedCursor
+from streamkit.read.mosaic import compatibility
+from streamkit.read.trainers import Purpose
+from streamkit.units import whole_number
+
+
+class Phase(IntEnum):
+    """What the next iteration makes of the cursor's position."""
+
+    READY = 0  # it starts there, or at the next epoch if no step is left
+    NAMED = 1  # it starts there in any case, since that epoch was asked for by number
+    BEGUN = 2  # it takes the next epoch, since an iteration has used this one
+
+
+class Cursor:
+    """A position in an order, whose passes turn it into a place in each stream.
+
+    A dataset has one, which lies in shared memory. Each loader has one that follows it, its `leader`,
+    wherever the user sends that. A new cursor starts after the last epoch in its `history`.
+
+    Each setting of the order is the user's, or else a loaded state's, or else a trainer's.
+    """
+
+    def __init__(
+        self,
+        description: Description,
+        history: History | None,
+        leader: "Cursor | None" = None,
+        shuffle: bool | None = None,
+    ) -> None:
+        self.description, self.history, self._leader = description, history, leader
+        self._shared = None if leader else SharedCursor()
+        #: What the user has asked of the dataset, and how much of that lies before a finished epoch.
+        self._requests: list[Callable[[Cursor], None]] = []
+        self._settled = 0
+        self._followed: int = leader._settled if leader else 0
+        options = description.options if shuffle is None else description.options._replace(shuffle=shuffle)
+        self._given = options.order_settings
+        self._saved: Mapping[str, Any] = {}
+        self._removed: list[states.Entry] = []
+        self.order = description.order_with(self._given)
+        #: Where the user last put it.
+        self.chosen: Position | None = None
+        #: Whether a trainer takes batches before it trains on them, and how far it says that it has trained.
+        self.reads_ahead = False
+        self.trained: Position | None = None
+        #: These count the calls that running iterations must notice.
+        self.jumps = self.skips = 0
+        self.go_to(Position(0))
+        if history and (epoch := history.next_epoch(description.world())):
+            self.carry_on(history.state and history.state(), epoch)
+
+    def request(self, call: Callable[["Cursor"], None]) -> None:
+        """Move a dataset's cursor, and so its loaders' too."""
+        call(self.current())
+        self._requests.append(call)
+
+    def current(self, joining: bool = False) -> Self:
+        """Itself, once it has taken in what its leader was asked, or what its workers have done."""
+        for call in self._leader._requests[self._followed :] if self._leader else ():
+            self._followed += 1
+            call(self)
+        if self._shared:
+            epoch, offset, phase, order, reached, begun = self._shared.read(self.description.world(), joining)
+            if order != self._order_hash():
+                raise ConfigError(
+                    "The DataLoader's persistent workers began before this state was loaded, and cannot "
+                    "follow it to another order. Build the DataLoader after `load_state_dict`."
+                )
+            self.position, self.phase = Position(epoch, offset), Phase(phase)
+            if begun:
+                self.position, self.phase = Position(self.upcoming().epoch + begun - 1, reached), Phase.BEGUN
+        return self
+
+    def _order_hash(self) -> int:
+        return hash((*self.order.settings.values(), *(p for p in self.order.passes.places if p.left)))
+
+    def used_for(self, purpose: Purpose) -> Self:
+        """The cursor to read by: itself, or a copy that moves nothing else.
+
+        Evaluation's is at the start of epoch 0, in which each sample comes once.
+        """
+        if purpose in (Purpose.UNKNOWN, Purpose.TRAINING):
+            return self.current()
+        other = copy.copy(self.current())
+        other.history = other._shared = other._leader = None
+        if purpose is Purpose.EVALUATION:
+            other.description = self.description.each_once
+            other.order = other.description.order_with(self._given)
+            other.go_to(Position(0))
+        return other
+
+    def suggest(self, **settings: Any) -> None:
+        """Take a trainer's settings of the order where the user has given none."""
+        order = self.description.order_with({**settings, **self._saved, **self._given})
+        self.order = order.with_passes(self.order.passes._replace(fresh=order.passes.fresh))
+
+    def go_to(self, position: Position, phase: Phase = Phase.READY) -> None:
+        """Iterations that are running no longer move the cursor."""
+        if position.epoch < self.order.passes.since.epoch:  # back to before the mix last changed
+            self.order, self._removed = self.description.order_with(self.order.settings), []
+        # `start` is where the latest iteration began or the next will; `_served` follows the last batch.
+        self.position = self.start = self._served = position
+        self.phase, self.is_exact = phase, True
+        self.jumps += 1
+        if self._shared:
+            self._shared.place(self.description.world(), [*position, phase, self._order_hash()])
+
+    def set_epoch(self, epoch: int) -> None:
+        """A position within that epoch is kept, unless an iteration has used it."""
+        is_same = whole_number(epoch, "epoch") == self.position.epoch
+        self.chosen = self.position if is_same and self.phase is not Phase.BEGUN else Position(int(epoch))
+        self.go_to(self.chosen, Phase.NAMED)
+        self.jumps -= is_same  # an iteration that is in that epoch may go on
+
+    def skip(self, position: Position) -> None:
+        """Running iterations follow it there."""
+        self.move(position)
+        self.chosen, self.phase = position, Phase.READY
+        self.skips += 1
+
+    def upcoming(self, fewest: int = 1) -> Position:
+        """Where the next iteration starts, if a step needs the `fewest` samples."""
+        epoch, offset = self.position
+        is_over = self.phase is Phase.READY and offset and self.order.total - offset < fewest
+        return Position(epoch + 1) if is_over or self.phase is Phase.BEGUN else self.position
+
+    def begin(self, fewest: int = 1) -> Position | None:
+        """Start an iteration at `start`. Returns the position that this abandons, if there is one."""
+        abandoned = self.position if self.current(joining=True)._is_within_iteration else None
+        self.position = self.start = self.upcoming(fewest)
+        self.phase, self.is_exact = Phase.BEGUN, self.is_exact or not self.start.offset
+        if not self.is_exact:
+            raise StateError(states.inexact(self.start.epoch))
+        return abandoned
+
+    @property
+    def _is_within_iteration(self) -> bool:
+        return self.phase is Phase.BEGUN and 0 < self.position.offset < self.order.total
+
+    def move(self, position: Position, is_exact: bool = True) -> None:
+        """An iteration has handed over the batch before `position`."""
+        self.position = self._served = position
+        self.phase, self.is_exact = Phase.BEGUN, is_exact
+        if self._shared:
+            self._shared.reach(self.description.world(), position.offset)
+        if self.history and position.offset == self.order.total:
+            state = partial(states.save, self.description, self.order, position, self._removed)
+            self.history.finish(self.description.world(), position.epoch, state)
+            leader = self._leader or self
+            leader._settled = len(leader._requests)
+
+    def end(self, failed: bool) -> None:
+        """An iteration that failed is taken up by the next. One that is abandoned never calls this."""
+        if self.phase is Phase.BEGUN:
+            if not failed:
+                self.move(Position(self.position.epoch, self.order.total))
+                self.position = self.start = Position(self.position.epoch + 1)
+            self.phase = Phase.READY
+
+    @property
+    def consumed(self) -> Position:
+        """The position, less what a trainer has only read ahead."""
+        return min(self._served, self.trained) if self.trained else self.position
+
+    def state(self, position: Position | None = None) -> dict[str, Any]:
+        """Plain values for `position`, or by default for what has been consumed."""
+        state = states.save(self.description, self.order, position or self.consumed, self._removed)
+        is_ahead = self.reads_ahead and not self.trained and self._is_within_iteration
+        return state if position or (self.is_exact and not is_ahead) else state | {"exact": False}
+
+    def load(self, state: Any) -> None:
+        """Go on from a state. Under on_change="continue" it may be of another mix."""
+        if (epoch := compatibility.saved_epoch(state)) is not None:
+            self.go_to(Position(epoch))
+        else:
+            saved = states.SavedState(state)
+            description = self.description.as_saved(saved.fingerprint)
+            order = description.order_with({**saved.settings, **self._given})
+            position, passes, self._removed = saved.resumed(description, order)
+            self.description, self._saved, self.order = description, saved.settings, order.with_passes(passes)
+            self.go_to(position)
+        self.chosen = self.position
+
+    def carry_on(self, state: Mapping[str, Any] | None, epoch: int) -> None:
+        """Start `epoch` after a state from the end of the one before, which may be of any data."""
+        if state:
+            order = self.description.order_with(self.order.settings)
+            passes, self._removed = states.SavedState(state).carried_on(self.description, order, epoch)
+            self.order = order.with_passes(passes)
+        self.go_to(Position(epoch))
+
+    def load_between_epochs(self, state: Mapping[str, Any], start: Position) -> None:
+        """Go to the `start` of the epoch after a trainer's checkpoint. There the data is free to change."""
+        try:
+            self.load(state)
+            self.go_to(start)
+        except StateError:
+            self.carry_on({**state, "exact": True}, start.epoch)

@@ -1,0 +1,151 @@
+"""A cursor as plain values, and how such a state is carried over to the data that is open now."""
+
+from collections.abc import Mapping, Sequence
+from operator import index
+from typing import Any
+
+from streamkit.errors import StateError
+from streamkit.order.passes import Passes, Place, Position
+from streamkit.order.sequence import Order
+from streamkit.read.dataset.description import Description, OpenStream
+
+STATE_VERSION = 2
+#: What a state says of one stream.
+Entry = dict[str, Any]
+
+
+def save(
+    description: Description, order: Order, position: Position, removed: Sequence[Entry]
+) -> dict[str, Any]:
+    """`removed` are the streams that left the mix in the middle of a pass, and may come back."""
+    counts, fresh, places, since = order.passes
+    streams = [
+        {**stream.identity, "count": count, "fresh": list(first), "place": list(place)}
+        for stream, count, first, place in zip(description.streams, counts, fresh, places, strict=True)
+    ]
+    state: dict[str, Any] = {"version": STATE_VERSION, "epoch": position.epoch, "position": position.offset}
+    state |= order.settings | description.identity
+    return state | {"since": list(since), "streams": streams, "removed": list(removed)}
+
+
+def inexact(epoch: Any) -> str:
+    return (
+        f"Epoch {epoch!r:.20} cannot go on from its middle without losing or repeating samples: the "
+        "dataset's own `__iter__` does not give one item for each sample, or Keras read ahead with no "
+        "StreamingCallback. Start an epoch afresh with `set_epoch`. To resume anywhere, pack samples when "
+        "writing them or in `collate_fn`, and drop them with `filter`; under Keras, add the callback."
+    )
+
+
+class SavedState:
+    """What `save` returned, in this release or an earlier one."""
+
+    def __init__(self, state: Any) -> None:
+        if not isinstance(state, Mapping) or "version" not in state:
+            raise StateError(
+                f"This is not a streamkit state: {state!r:.120}. Pass what `state_dict()` returned."
+            )
+        if state["version"] not in (1, STATE_VERSION):
+            raise StateError(
+                f"The state has version {state['version']!r:.20}. Upgrade streamkit to resume it."
+            )
+        if not state.get("exact", True):
+            raise StateError(inexact(state.get("epoch")))
+        self._state = state
+        try:
+            self.position = Position(*_whole([state["epoch"], state["position"]]))
+            self.settings = {name: state[name] for name in ("shuffle", "shuffle_seed", "shuffle_window")}
+            self.fingerprint, self._removed = state["dataset"], state.get("removed", [])
+            self._streams = state.get("streams", [])
+            self._passes = Passes(
+                _whole([entry["count"] for entry in self._streams]),
+                [Place(*_whole(entry["fresh"])) for entry in self._streams],
+                [Place(*_whole(entry["place"])) for entry in self._streams],
+                Position(*_whole(state.get("since", [0]))),
+            )
+        except (KeyError, TypeError) as error:
+            raise StateError(f"The state is damaged ({error!r}). Use an earlier checkpoint.") from None
+
+    def resumed(self, description: Description, order: Order) -> tuple[Position, Passes, list[Entry]]:
+        """The position and the passes by which `order` goes on, and the streams that it lacks."""
+        if not (difference := self._difference(description, order)):
+            return self.position, self._unchanged(order), self._removed
+        removed = self._unfinished()
+        places = [_take_place(removed, stream) for stream in description.streams]
+        unknown = {
+            s.identity["label"] for s, place in zip(description.streams, places, strict=True) if not place
+        }
+        if not self._streams:
+            remedy = "The state is of version 1, so load it that way and save it again before any change."
+        elif any(entry["label"] and entry["label"] in unknown for entry in removed):
+            remedy = (
+                "A stream has other samples now, of which some would come twice. To start on those afresh, "
+                'give them as a Stream with a new `name`, and the dataset on_change="continue".'
+            )
+        elif description.options.on_change != "continue":
+            remedy = 'Or give it on_change="continue", and each stream goes on from its own place.'
+        else:
+            has_ended = self.position.offset >= min(sum(self._passes.counts), order.total)
+            position = Position(self.position.epoch, order.total) if has_ended else self.position
+            begun = [place or fresh for place, fresh in zip(places, order.passes.fresh, strict=True)]
+            return position, order.passes.going_on_from(position, begun), removed
+        raise StateError(f"The state was saved {difference}. Open the dataset as it was. {remedy}")
+
+    def carried_on(self, description: Description, order: Order, epoch: int) -> tuple[Passes, list[Entry]]:
+        """The same for the start of `epoch`, with no demands on the data."""
+        if not self._difference(description, order):
+            return self._unchanged(order), self._removed
+        removed, passes = self._unfinished(), order.passes
+        # A stream that comes whole in each epoch must begin each with a pass.
+        places = [
+            _take_place(removed, stream) if count % max(fresh.length, 1) else None
+            for stream, count, fresh in zip(description.streams, passes.counts, passes.fresh, strict=True)
+        ]
+        return passes.going_on_from(Position(epoch), places), removed
+
+    def _difference(self, description: Description, order: Order) -> str:
+        """Why the state does not fit as it stands, if it does not."""
+        ours, saved_view = description.identity, self._state.get("view", "")
+        if self.fingerprint == ours["dataset"]:
+            for name, value in order.settings.items():
+                if self.settings[name] != value and (order.shuffle or name != "shuffle_window"):
+                    return f"with {name}={self.settings[name]!r:.40}, but the dataset has {value!r}"
+            return ""
+        if not saved_view and not ours["view"]:
+            return "from other data: the dataset, split, streams, their weights or `epoch_size` differ"
+        if self._state.get("data", ours["data"]) != ours["data"]:
+            return "from other data: the stored dataset has changed, or is another one"
+        if saved_view == ours["view"]:
+            return f"from other data: both views are {saved_view}, but choose or weigh samples differently"
+        theirs = f"has the view {saved_view!s:.1000}" if saved_view else "names no view"
+        return f"from other data: it {theirs}, and this dataset has {ours['view'] or 'none'}"
+
+    def _unchanged(self, order: Order) -> Passes:
+        """The passes of an order that the state fits."""
+        if self.position.offset > order.total:
+            raise StateError(f"The state is damaged: it has {self.position}. Use an earlier checkpoint.")
+        if not self._streams:  # in version 1, each epoch began a pass of every stream
+            return order.passes.going_on_from(Position(self.position.epoch), [None] * len(order.parts))
+        return self._passes._replace(fresh=order.passes.fresh)
+
+    def _unfinished(self) -> list[Entry]:
+        """The streams that are in the middle of a pass, each with its place now."""
+        places = self._passes.at(self.position) if self._streams else []
+        now = [entry | {"place": list(place)} for entry, place in zip(self._streams, places, strict=True)]
+        return [entry for entry in (*now, *self._removed) if Place(*entry["place"]).left]
+
+
+def _take_place(entries: list[Entry], stream: OpenStream) -> Place | None:
+    """The place of a stream, which may have grown since. Its entry is taken out of `entries`."""
+    for entry in sorted(entries, key=lambda entry: entry["label"] != stream.identity["label"]):
+        shards = Place(*entry["fresh"]).shards
+        if entry["start"] == stream.identity["start"] and entry["samples"] == stream.fingerprint(shards):
+            entries.remove(entry)
+            return Place(*entry["place"])
+    return None
+
+
+def _whole(numbers: Sequence[Any]) -> list[int]:
+    if min(numbers, default=0) < 0:
+        raise TypeError(f"{numbers} are not all counts")
+    return list(map(index, numbers))
