@@ -12,7 +12,7 @@ import numpy as np
 
 from streamkit.errors import NotFoundError, SampleError, StoreError
 from streamkit.mds.index import Index
-from streamkit.sources.layout.names import printable
+from streamkit.sources.files.names import printable
 from streamkit.stores import Store
 
 T = TypeVar("T")

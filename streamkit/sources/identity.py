@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from streamkit.mds.columns import JsonValue
-from streamkit.sources.io.listing import File
+from streamkit.sources.files.listing import File
 
 _ARRAY_STYLE: dict[str, Any] = {
     "precision": 8,

@@ -11,17 +11,17 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from streamkit.errors import ConfigError, NotFoundError, StoreError
-from streamkit.sources.formats.likeness import look_like_parts
-from streamkit.sources.io.fetch import read_file
-from streamkit.sources.io.listing import File, Listing, address_of, locate, open_above, scan
-from streamkit.sources.io.scratch import ScratchFile
-from streamkit.sources.io.unpack import main_archives, unpacked
-from streamkit.sources.layout.archives import ARCHIVE
-from streamkit.sources.layout.columns import Question, part_hints
-from streamkit.sources.layout.guess import guess_layout
-from streamkit.sources.layout.names import common_folder, extension
-from streamkit.sources.layout.paths import FileFinder
-from streamkit.sources.layout.patterns import Layout, group_files
+from streamkit.sources.documents.paths import FileFinder
+from streamkit.sources.files.archive_folders import ARCHIVE
+from streamkit.sources.files.fetch import read_file
+from streamkit.sources.files.listing import File, Listing, address_of, locate, open_above, scan
+from streamkit.sources.files.names import common_folder, extension
+from streamkit.sources.files.scratch import ScratchFile
+from streamkit.sources.files.unpack import main_archives, unpacked
+from streamkit.sources.folders.columns import Question, part_hints
+from streamkit.sources.folders.guess import guess_layout
+from streamkit.sources.folders.likeness import look_like_parts
+from streamkit.sources.folders.patterns import Layout, group_files
 from streamkit.stores import Location, Options, Store, open_store
 from streamkit.units import MB
 

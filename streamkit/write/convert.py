@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from streamkit.errors import ConfigError, SampleError
 from streamkit.mds.compression import check_compression
-from streamkit.sources.io.open_files import close_open_files
-from streamkit.sources.objects import generators_kept
-from streamkit.sources.registry import open_source
+from streamkit.sources.detect import open_source
+from streamkit.sources.files.open_files import close_open_files
+from streamkit.sources.objects.sequences import generators_kept
 from streamkit.sources.request import SourceRequest
 from streamkit.stores import Location, Options, open_store
 from streamkit.units import whole_number

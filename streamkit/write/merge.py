@@ -10,7 +10,7 @@ from streamkit.errors import ConfigError, DataError, NotFoundError, StreamkitWar
 from streamkit.mds.index import INDEX_NAME, Index
 from streamkit.mds.schema import Schema, Shapes, merge_shapes
 from streamkit.mds.shard import FileInfo, ShardInfo
-from streamkit.sources.layout.names import is_junk, natural
+from streamkit.sources.files.names import is_junk, natural
 from streamkit.stores import Location, Options, Store, open_store
 from streamkit.threads import threaded
 from streamkit.write.cataloguing import continued_catalog

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 
 from streamkit.errors import ConfigError, StreamkitWarning
 from streamkit.mds.index import Index, find_splits
-from streamkit.sources.layout.names import SPLIT_NAMES
+from streamkit.sources.files.names import SPLIT_NAMES
 from streamkit.stores import Store
 from streamkit.write.publish import current_index
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from streamkit.errors import ConfigError
 from streamkit.sources.base import Source
-from streamkit.sources.layout.names import text_hash
+from streamkit.sources.files.names import text_hash
 from streamkit.units import MB
 from streamkit.write.jobs import Job, Task
 

@@ -21,8 +21,8 @@ from streamkit.mds.shard import ShardBuilder
 from streamkit.order.hashing import hash_each
 from streamkit.sources.base import Skip
 from streamkit.sources.chunks import Chunk, ChunkedSource, RowBatch
-from streamkit.sources.io.scratch import ScratchFile
-from streamkit.sources.layout.names import text_hash
+from streamkit.sources.files.names import text_hash
+from streamkit.sources.files.scratch import ScratchFile
 from streamkit.units import GB, MB
 from streamkit.write.encoding import SampleEncoder
 from streamkit.write.jobs import Job, Task, filled

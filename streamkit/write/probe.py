@@ -11,7 +11,7 @@ from streamkit.mds.hashes import OWN_HASH, digest
 from streamkit.mds.schema import Schema, Shapes, merge_shapes
 from streamkit.mds.shard import ShardBuilder
 from streamkit.sources.base import Source
-from streamkit.sources.boxes import BoxSource
+from streamkit.sources.detection.boxes import BoxSource
 from streamkit.write.casts import Casts, suggestions
 from streamkit.write.planning import SplitSamples, has_versions
 from streamkit.write.resize import Resizer, ResizeRule

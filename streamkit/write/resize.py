@@ -18,7 +18,7 @@ from streamkit.mds import pixels
 from streamkit.mds.images import ImageFile, is_one_frame, original_bytes
 from streamkit.mds.index import Index
 from streamkit.sources.base import cause_of
-from streamkit.sources.formats.likeness import looks_like_mask
+from streamkit.sources.folders.likeness import looks_like_mask
 from streamkit.write.casts import columns_in, with_columns
 from streamkit.write.coco_scaling import Size, scaled_annotations
 

@@ -3,7 +3,7 @@
 import random
 from typing import NamedTuple
 
-from streamkit.sources.layout.patterns import MISSING
+from streamkit.sources.folders.patterns import MISSING
 
 SPLITS = [[""], [""], ["train"], ["train", "val"], ["train", "val", "test"], ["Training", "Testing"]]
 IDS = [

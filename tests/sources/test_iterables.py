@@ -12,7 +12,7 @@ from PIL import Image
 
 import streamkit as sk
 from streamkit.errors import DatasetExistsError
-from streamkit.sources import iterables
+from streamkit.sources.objects import iterables
 from tests.support.uploads import by_key, contents, convert, picture, samples
 from tests.support.values import FIXED, OTHERS, plain, samples_of
 

@@ -10,11 +10,11 @@ import pytest
 
 import streamkit as sk
 from streamkit import sources
-from streamkit.sources import registry
+from streamkit.sources import detect as registry
 from streamkit.sources.request import SourceRequest
 from tests.support.uploads import convert, picture, put, samples
 
-IMPORTS = "from streamkit.sources.base import Source\nfrom streamkit.sources.registry import register\n"
+IMPORTS = "from streamkit.sources.base import Source\nfrom streamkit.sources.detect import register\n"
 
 
 @pytest.fixture

@@ -16,8 +16,8 @@ import pytest
 import streamkit as sk
 from streamkit.catalog import file as catalog_file
 from streamkit.mds.index import Index
-from streamkit.sources.arrow import files as arrow_files
-from streamkit.sources.formats import json_lines
+from streamkit.sources.tables import json_lines
+from streamkit.sources.tables.arrow import files as arrow_files
 from tests.support.extras import need_module
 from tests.support.http_store import http_store
 from tests.support.hub import REPOSITORY, hub_server

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import streamkit as sk
-from streamkit.sources import registry
+from streamkit.sources import detect as registry
 from streamkit.sources.chunks import Chunk, ChunkedSource, ChunkReader
 from streamkit.sources.request import SourceRequest
 from streamkit.write import pools

@@ -15,7 +15,7 @@ from streamkit.mds.index import Index, Layer
 from streamkit.mds.schema import Field, Schema, Shapes, merge_shapes
 from streamkit.mds.shard import BuiltShard, ShardBuilder, ShardInfo
 from streamkit.progress import Bar, say
-from streamkit.sources.objects import generators_kept
+from streamkit.sources.objects.sequences import generators_kept
 from streamkit.stores import Location, Options, Store, open_store
 from streamkit.tools.columns.earlier import EarlierIndexes
 from streamkit.tools.columns.values import ComputedValues, ShardTask, TableValues, Values, code_of

@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamkit.errors import ConfigError, NotFoundError
-from streamkit.sources.arrow.columns import columns_of
-from streamkit.sources.arrow.source import values_by_column
-from streamkit.sources.io.listing import locate
+from streamkit.sources.files.listing import locate
 from streamkit.sources.request import Document
-from streamkit.sources.table_parsing import parse_table
+from streamkit.sources.tables.arrow.columns import columns_of
+from streamkit.sources.tables.arrow.source import values_by_column
+from streamkit.sources.tables.parsing import parse_table
 from streamkit.stores import Options
 
 _EXAMPLES = 3

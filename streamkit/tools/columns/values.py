@@ -21,7 +21,7 @@ from streamkit.mds.schema import Field, Schema
 from streamkit.mds.stored import stored_samples
 from streamkit.mds.text import TextCodec
 from streamkit.sources.base import is_skippable
-from streamkit.sources.objects import seed_generators
+from streamkit.sources.objects.sequences import seed_generators
 from streamkit.stores import Options, Store
 from streamkit.tools.columns.tables import columns_of_table, match_rows
 from streamkit.tools.datasets import Datasets

@@ -1,0 +1,112 @@
+"""Rows of the arrays in a `.npy`, `.npz` or `.pt` file, without loading all of it."""
+
+import io
+import math
+import tempfile
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from streamkit import system
+from streamkit.mds.arrays import is_tensor
+from streamkit.sources.files.fetch import read_file
+from streamkit.sources.files.listing import File
+from streamkit.sources.files.names import extension
+from streamkit.sources.files.tensors import load_tensors
+from streamkit.sources.files.values import TENSORS
+from streamkit.stores import Store
+
+
+class NpyRows:
+    """An array in numpy's format, read by slices of its first axis."""
+
+    def __init__(self, stream: IO[bytes], size: int) -> None:
+        formats = np.lib.format
+        first = formats.read_magic(stream) == (1, 0)
+        read_header = formats.read_array_header_1_0 if first else formats.read_array_header_2_0
+        self.shape, self.by_column, self.dtype = read_header(stream)
+        if self.dtype.hasobject:
+            raise ValueError("it holds Python objects, which are not loaded, since they can run code")
+        self.nbytes = math.prod(self.shape) * self.dtype.itemsize
+        self._stream, self._start = stream, stream.tell()
+        if self._start + max(self.nbytes, *self.shape[:1], 0) > size:
+            raise ValueError(f"it is too short for its stated shape {self.shape}")
+
+    def _values(self, first: int, count: int) -> np.ndarray:
+        self._stream.seek(self._start + first * self.dtype.itemsize)
+        data = self._stream.read(count * self.dtype.itemsize)
+        if len(data) < count * self.dtype.itemsize:
+            raise ValueError("it is cut short")
+        return np.frombuffer(data, self.dtype)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        count, rest = rows.stop - rows.start, self.shape[1:]
+        width = math.prod(rest)
+        if not self.by_column:
+            return self._values(rows.start * width, count * width).reshape(count, *rest)
+        columns = [self._values(n * self.shape[0] + rows.start, count) for n in range(width)]
+        return np.concatenate(columns).reshape((count, *rest), order="F")
+
+
+def _stream(store: Store, file: File) -> IO[bytes]:
+    if file.member:
+        return io.BytesIO(read_file(store, file))
+    return open(store.folder / file.name, "rb") if store.folder else store.open(file.name, file.size)
+
+
+def _mapped(path: Path) -> Any:
+    return load_tensors(path, mmap=zipfile.is_zipfile(path))  # torch's older format cannot be mapped
+
+
+def _tensors(store: Store, file: File, shapes_only: bool) -> Any:
+    if store.folder and not file.member:
+        return _mapped(store.folder / file.name)
+    if file.member or shapes_only:
+        return load_tensors(_stream(store, file), map_location="meta" if shapes_only else "cpu")
+    with tempfile.TemporaryDirectory(prefix="streamkit-", ignore_cleanup_errors=True) as folder:
+        store.download(file.name, path := Path(folder, "rows.pt"), file.size, file.size)
+        return _mapped(path) if system.DELETES_MAPPED else load_tensors(path)
+
+
+class ArrayFile:
+    """A file's arrays by name, or its one array under "". Raises whatever its parser does."""
+
+    def __init__(self, store: Store, file: File, shapes_only: bool = False) -> None:
+        self.named: dict[str, Any] = {}
+        self._stream: IO[bytes] | None = None
+        kind = extension(file.name)
+        if kind in TENSORS:
+            self._flatten("", _tensors(store, file, shapes_only))
+            return
+        self._stream = _stream(store, file)
+        try:
+            if kind == "npy":
+                self.named[""] = NpyRows(self._stream, file.size)
+            else:
+                archive = zipfile.ZipFile(self._stream)
+                for info in archive.infolist():
+                    self.named[info.filename.removesuffix(".npy")] = NpyRows(
+                        archive.open(info), info.file_size
+                    )
+        except BaseException:
+            self.close()
+            raise
+
+    def _flatten(self, name: str, value: Any) -> None:
+        several = isinstance(value, tuple | list) and 0 < len(value) <= 4 and all(map(is_tensor, value))
+        if isinstance(value, Mapping) or (several and not name):
+            for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
+                self._flatten(f"{name}.{key}" if name else str(key), inner)
+        else:
+            self.named[name] = value
+
+    def close(self) -> None:
+        if self._stream:
+            self._stream.close()
+
+
+def row_count(array: Any) -> int | None:
+    return len(array) if isinstance(array, list | tuple) else next(iter(getattr(array, "shape", ())), None)

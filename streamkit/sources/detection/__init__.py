@@ -1,0 +1,1 @@
+"""Images with boxes or masks: COCO, Pascal VOC, YOLO and ADE20K."""

@@ -1,0 +1,241 @@
+"""Pascal VOC: an XML file for each image, with masks and lists of splits where there are any."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from streamkit.errors import ConfigError, SampleError
+from streamkit.mds.columns import JsonValue
+from streamkit.mds.index import Index
+from streamkit.sources.base import Skip, Source
+from streamkit.sources.detect import register
+from streamkit.sources.detection.boxes import BoxReader, BoxSource, box_columns
+from streamkit.sources.detection.voc_folders import (
+    VocFiles,
+    choose_splits,
+    folder_splits,
+    group_voc,
+    image_sets,
+)
+from streamkit.sources.detection.voc_xml import VocFile, looks_like_voc, parse_voc
+from streamkit.sources.detection.yolo import find_configs
+from streamkit.sources.documents.splits import FOLDER_NAME
+from streamkit.sources.files.fetch import read_all
+from streamkit.sources.files.listing import where
+from streamkit.sources.files.names import common_folder, extension, natural, printable, split_in
+from streamkit.sources.files.source import FileSample
+from streamkit.sources.files.text import document_text
+from streamkit.sources.files.values import IMAGES
+from streamkit.sources.folders.columns import optional_flags
+from streamkit.sources.folders.rules import split_name
+from streamkit.sources.request import SourceRequest, read_documents
+
+#: In the order of their numbers in the challenge's masks, from 1.
+CHALLENGE_CLASSES = (
+    *("aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow", "diningtable"),
+    *("dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train", "tvmonitor"),
+)
+_CHALLENGE = re.compile(r"VOC20(?:0[7-9]|1[0-2])")
+_FILES_TRIED = 8
+
+
+@register()
+def open_voc(request: SourceRequest) -> Source | None:
+    listing = request.listing
+    xmls = listing.with_extension("xml")
+    if all(
+        next(listing.search(folder), None) is not None for folder in (b"ImageSets/", b"SegmentationClass/")
+    ):
+        is_voc = True
+    else:
+        tried = read_all(listing, xmls[:: len(xmls) // _FILES_TRIED + 1])
+        is_voc = any(isinstance(data, bytes) and looks_like_voc(data) for _, data in tried)
+    # Those who convert to YOLO keep their XML files.
+    if not is_voc or find_configs(request) or not (images := listing.with_extension(*IMAGES)):
+        return None
+    return VocSource(request, images, xmls)
+
+
+class VocReader(BoxReader):
+    """Numbers the classes, which are known by name until the dataset that is appended to has been seen."""
+
+    def annotate(self, sample: FileSample, built: dict[str, Any], image: bytes) -> dict[str, Any]:
+        if "annotations" not in built:
+            return built
+        objects = [one | {"category_id": self.classes[one["name"]]} for one in built.pop("annotations").value]
+        difficult = np.array([one["difficult"] for one in objects], bool)
+        return built | box_columns(objects, built.pop("info").value) | {"difficult": difficult}
+
+
+class VocSource(BoxSource):
+    """The images of one or more VOC folders, or of any folders with such XML files."""
+
+    description = "Pascal VOC annotations"
+    ragged = (*BoxSource.ragged, "difficult")
+
+    def __init__(self, request: SourceRequest, images: Sequence[int], xmls: Sequence[int]) -> None:
+        listing = request.listing
+        self._top = common_folder(list(listing))
+        self._groups = group_voc(listing, images, xmls, self._top)
+        self._masks = sorted({column for group in self._groups.values() for column in group.masks})
+        super().__init__(request, VocReader(listing.store, request.raw), ["annotations", *self._masks])
+        self.optional = self._masks  # the challenge has masks for one image in six
+        self._keeps_bare = "annotations" in request.optional
+        self._parsed = dict(self._parse(xmls, request.progress))
+        self._faults = self._match_by_filename()
+        for split, groups in (self._listed_splits() or self._folder_splits()).items():
+            self._add_split(split, groups)
+        self.finish()
+        files = [file for n, file in self._parsed.items() if n in self.used and isinstance(file, VocFile)]
+        names = {one["name"] for file in files for one in file.objects}
+        origins = (listing.url, listing[images[0]], *(str(file.info.get("folder")) for file in files[:1]))
+        usual = names <= set(CHALLENGE_CLASSES) and any(map(_CHALLENGE.search, origins))
+        self._settled: dict[str, str] = {}
+        self._number(CHALLENGE_CLASSES if usual else sorted(names, key=natural))
+
+    def _where(self, number: int) -> str:
+        return printable(where(self.listing.store, self.listing.file(number)))
+
+    def _parse(self, xmls: Sequence[int], progress: bool) -> Iterator[tuple[int, VocFile | str | None]]:
+        """Each file's content, or what is wrong with it."""
+        for number, data in read_all(self.listing, xmls, progress):
+            try:
+                yield number, str(data).rstrip(".") if isinstance(data, SampleError) else parse_voc(data)
+            except ValueError as error:
+                yield number, str(error)
+
+    def _match_by_filename(self) -> dict[int, str]:
+        """An XML file with no image of its own stem goes to the one that it names. Gives the files at fault.
+
+        Where many name another image than their own, the files were renamed in pairs, and stems decide.
+        """
+        faults, stale = {}, {}
+        for (folders, stem), group in list(self._groups.items()):
+            group.xmls = [n for n in group.xmls if group.photos or self._parsed[n] is not None]
+            if len(group.xmls) != 1 or not isinstance(file := self._parsed[group.xmls[0]], VocFile):
+                continue
+            written = file.info["file_name"].replace("\\", "/").rpartition("/")[2]
+            named = split_name(written)[1] if extension(written) in IMAGES else written
+            other = self._groups.get((folders, named))
+            if group.photos and extension(written) in IMAGES and named.casefold() != stem.casefold():
+                stale[group.xmls[0]] = (
+                    f"it names the image {written}, but has the name of {self.listing[group.photos[0]]}"
+                )
+            elif not group.photos and other and other.photos and not other.xmls:
+                other.xmls, group.xmls = group.xmls, []
+            elif not group.photos:
+                faults[group.xmls[0]] = f"its image, {written or stem}, is missing"
+        if len(stale) <= max(1, len(self._parsed) // 100):
+            return faults | stale
+        self.notes.append(
+            f"{len(stale):,} XML files, such as {self.listing[min(stale)]}, have another <filename> than the "
+            "image that shares their name. That image is taken."
+        )
+        return faults
+
+    def _listed_splits(self) -> dict[str, list[VocFiles]]:
+        """The splits that `ImageSets` gives. Those of several years are joined."""
+        listing, splits = self.listing, defaultdict[str, list[VocFiles]](list)
+        by_stem = defaultdict[str, list[VocFiles]](list)
+        for (_, stem), group in self._groups.items():
+            by_stem[stem] += [group] if group.photos or group.xmls else []
+        for root, tasks in image_sets({n: listing[n] for n in listing.with_extension("txt")}).items():
+            numbers = [number for lists in tasks.values() for number in lists.values()]
+            texts = {one.name: document_text(one.data, one.url) for one in read_documents(listing, numbers)}
+            ids = {
+                task: {name: _ids(texts[listing[n]], by_stem) for name, n in lists.items()}
+                for task, lists in tasks.items()
+            }
+            self.used.update(numbers)
+            for split, (task, name) in choose_splits(ids).items():
+                number = tasks[task][name]
+                if split and not FOLDER_NAME.fullmatch(split):
+                    raise ConfigError(f"{self._where(number)} cannot name a split. Rename or remove it.")
+                self.notes.append(f"{split or 'In all'}: the images in {listing[number]}.")
+                for stem in sorted(ids[task][name], key=natural):
+                    found = [
+                        g for g in by_stem.get(stem, ()) if listing[(g.photos + g.xmls)[0]].startswith(root)
+                    ]
+                    if len(found) == 1:
+                        splits[split] += found
+                    else:
+                        cause = f"there are {len(found)} images of that name" if found else "it is missing"
+                        self.refuse(split, Skip(stem, f"{self._where(number)} lists {stem}, but {cause}."))
+        return splits
+
+    def _folder_splits(self) -> dict[str, list[VocFiles]]:
+        groups = [group for _, group in sorted(self._groups.items()) if group.photos or group.xmls]
+        folders = [split_name(self.listing[(group.photos + group.xmls)[0]])[0] for group in groups]
+        names, splits = folder_splits(folders), defaultdict[str, list[VocFiles]](list)
+        for folder, group in zip(folders, groups, strict=True):
+            splits[names[folder]].append(group)
+        return splits
+
+    def _add_split(self, split: str, groups: Sequence[VocFiles]) -> None:
+        annotated = sum(bool(group.xmls) for group in groups)
+        # The challenge withholds its test annotations, but for those of a few people's poses.
+        withheld = split_in(split).startswith("test") and 2 * annotated < len(groups)
+        if unannotated := (withheld or not self._parsed):
+            self.notes.append(f"The images{split and ' of '}{split} lack XML files, and so have no boxes.")
+        for group in groups:
+            numbers = [*group.xmls, *group.photos, *group.masks.values()]
+            key = self.listing[(group.photos + group.xmls)[0]]
+            if fault := self._fault(group, unannotated):
+                self.refuse(split, Skip(printable(key), f"{self._where(numbers[0])}: {fault}."), numbers)
+                continue
+            fields: dict[str, Any] = {column: None for column in self._masks if column not in group.masks}
+            if not unannotated:
+                self.used.update(group.xmls)
+                file = (
+                    self._parsed[group.xmls[0]]
+                    if group.xmls
+                    else VocFile({"file_name": split_name(key)[1]}, [])
+                )
+                assert isinstance(file, VocFile)
+                fields |= {"annotations": JsonValue(file.objects), "info": JsonValue(file.info)}
+            self.add(split, key, {"image": group.photos[0], **group.masks}, fields)
+
+    def _fault(self, group: VocFiles, unannotated: bool) -> str | None:
+        for rivals in (group.photos, group.xmls):
+            if len(rivals) > 1:
+                return (
+                    f"{' and '.join(self.listing[n] for n in rivals[:2])} would be one sample's. Remove one"
+                )
+        if not group.xmls or (unannotated and group.photos):
+            offer = f"To keep such images, with no boxes, add {optional_flags(['annotations'])}"
+            return None if unannotated or self._keeps_bare else f"it has no XML file. {offer}"
+        file = self._parsed[group.xmls[0]]
+        if isinstance(file, VocFile):
+            return self._faults.get(group.xmls[0])
+        return file or "it is not a Pascal VOC <annotation>"
+
+    def continue_from(self, base: Index) -> None:
+        theirs = base.metadata.get("classes")
+        if isinstance(theirs, dict):
+            if any(self._settled.get(number, name) != name for number, name in theirs.items()):
+                raise ConfigError("The splits number their classes differently. Append to one at a time.")
+            self._settled |= theirs
+            self._number(list(self.reader.classes))
+
+    def _number(self, names: Sequence[str]) -> None:
+        """From 1, since detectors and masks keep 0 for the background."""
+        known = set(self._settled.values())
+        new = enumerate(
+            (name for name in names if name not in known), max(map(int, self._settled), default=0) + 1
+        )
+        classes = self._settled | {str(number): name for number, name in new}
+        self.metadata = {"classes": classes}
+        self.reader.classes = {name: int(number) for number, name in classes.items()}
+
+
+def _ids(text: str, stems: Mapping[str, Any]) -> set[str]:
+    """A line has an image's stem or path, and in some tasks a number after it."""
+    ids = set()
+    for line in filter(None, map(str.strip, text.split("\n"))):
+        name = (line if line in stems else re.sub(r"(?:\s+-?\d+)+$", "", line)).replace("\\", "/")
+        name = name.rpartition("/")[2]
+        ids.add(split_name(name)[1] if name not in stems and extension(name) in (*IMAGES, "xml") else name)
+    return ids

@@ -1,0 +1,209 @@
+"""YOLO: a `data.yaml` that names the classes and each split's images, and a label file for each image."""
+
+import posixpath
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice, takewhile
+from typing import Any
+
+from streamkit.errors import ConfigError, SampleError
+from streamkit.mds.pixels import open_image
+from streamkit.sources.base import Skip, Source, cause_of
+from streamkit.sources.detect import register
+from streamkit.sources.detection.boxes import SIDEWAYS, BoxReader, BoxSource, box_columns, orientation_of
+from streamkit.sources.detection.yolo_files import YoloConfig, parse_config, parse_labels
+from streamkit.sources.files.listing import where
+from streamkit.sources.files.names import extension, is_paperwork, printable, split_in
+from streamkit.sources.files.source import FileSample
+from streamkit.sources.files.text import document_text
+from streamkit.sources.files.values import IMAGES
+from streamkit.sources.folders.rules import split_name
+from streamkit.sources.request import MOST_DOCUMENTS, YAML, Document, SourceRequest, read_documents
+from streamkit.units import MB
+
+_USUAL_NAMES = ("data", "dataset")
+
+
+@register()
+def open_yolo(request: SourceRequest) -> Source | None:
+    configs = find_configs(request)
+    if len(configs) > 1:
+        raise ConfigError(
+            f"{', '.join(document.name for document in configs)} in {request.listing.url} each describe a "
+            "YOLO dataset. Give the one that you mean as the source."
+        )
+    if request.config and not configs:
+        raise ConfigError(
+            f"{request.listing.store.url_of(request.config)} is not a YOLO dataset's YAML file, which has "
+            "`names` and `train`. Add those, or give a folder as the source."
+        )
+    return YoloSource(request, *configs.popitem()) if configs else None
+
+
+def find_configs(request: SourceRequest) -> dict[Document, YoloConfig]:
+    """The YAML file that the user named; or else the datasets' files, with `data.yaml` before any other."""
+    listing = request.listing
+    numbers = [n for n in listing.with_extension(*YAML) if request.config in ("", listing[n])]
+    usual = [n for n in numbers if split_name(listing[n])[1].lower() in _USUAL_NAMES]
+    for likely in (usual, numbers):
+        small = [number for number in likely if listing.sizes[number] <= MB]
+        found = {}
+        for document in read_documents(listing, small) if len(small) <= MOST_DOCUMENTS else ():
+            if not re.search(rb"\b(?:names|nc)\W?\s*:", document.data.replace(b"\0", b"")):
+                continue
+            if config := parse_config(document_text(document.data, document.url), document.url):
+                found[document] = config
+        if found and (request.config or listing.with_extension(*IMAGES)):
+            return found
+    return {}
+
+
+@dataclass
+class YoloReader(BoxReader):
+    """Makes each label file into boxes, which takes its image's size."""
+
+    ids: Collection[int] = ()
+    keypoints: tuple[int, int] | None = None
+
+    def annotate(self, sample: FileSample, built: dict[str, Any], image: bytes) -> dict[str, Any]:
+        if "labels" not in built:
+            return built
+        file = sample.files["image"]
+        try:
+            opened = open_image(image)
+            # Ultralytics turns an image upright before it looks at the labels.
+            width, height = opened.size[::-1] if orientation_of(opened) in SIDEWAYS else opened.size
+            file = sample.files.get("labels", file)
+            annotations = parse_labels(built.pop("labels"), (width, height), self.ids, self.keypoints)
+        except (OSError, ValueError) as error:
+            raise SampleError(f"{where(self.store, file)} cannot be read: {cause_of(error)}.") from None
+        info = {"file_name": built["key"].rpartition("/")[2], "width": width, "height": height}
+        return built | box_columns(annotations, info)
+
+
+class YoloSource(BoxSource):
+    """The images of each split that a YAML file names. One without a label file is a background."""
+
+    def __init__(self, request: SourceRequest, document: Document, config: YoloConfig) -> None:
+        listing = request.listing
+        raw = [column for column in request.raw if column != "labels"]
+        reader = YoloReader(listing.store, raw, ids=frozenset(config.classes), keypoints=config.keypoints)
+        super().__init__(request, reader, ["labels"])
+        self.description, self.optional = f"YOLO labels with {document.name}", ()
+        self.metadata = {"classes": {str(number): name for number, name in config.classes.items()}}
+        self._images = {listing[number]: number for number in listing.with_extension(*IMAGES)}
+        self._names = list(self._images)
+        self._texts = {listing[number]: number for number in listing.with_extension("txt")}
+        self._labels = {name[:-4].lower(): number for name, number in self._texts.items()}
+        self._label_folders: dict[str, str] = {}
+        absent: list[str] = []
+        splits: dict[str, list[str]] = {}
+        for split, places in config.splits.items():
+            splits[split] = []
+            for place in places:
+                found = self._find(split, place, config.root, split_name(document.name)[0])
+                splits[split] += found or []
+                absent += [f"`{split}: {place}`"] if found is None else []
+        for split, images in splits.items():
+            self._add_split(split, list(dict.fromkeys(images)))
+        spare = [name for name, number in self._images.items() if number not in self.used]
+        # Roboflow names all three splits, whichever of them it exports.
+        if absent and (not len(self) or any(self._label_of(name) is not None for name in spare)):
+            examples = f" Other images have names such as {spare[0]}." if spare else ""
+            raise ConfigError(
+                f"{document.url} has {absent[0]}, but there are no such images in {listing.url}.{examples} "
+                "Mend the path, or give a folder that holds both the file and the images as the source."
+            )
+        self.notes += [f"{document.name} has {entry}, but there are no such images." for entry in absent]
+        self._refuse_lone_labels({split_name(name)[1] for name in spare})
+        self.finish([document.name])
+
+    def _below(self, folder: str) -> Iterator[str]:
+        start = f"{folder}/".removeprefix("./")
+        names = map(self._names.__getitem__, range(bisect_left(self._names, start), len(self._names)))
+        return takewhile(lambda name: name.startswith(start), names)
+
+    def _find(self, split: str, place: str, root: str, near: str) -> list[str] | None:
+        """The images in a folder or in a list; None if that is not there."""
+        if extension(place) != "txt":
+            folder = _resolve(place, root, near, lambda name: any(islice(self._below(name), 1)))
+            if folder is None:
+                return None
+            images = list(self._below(folder))
+            self._label_folders |= {split_name(_label_name(name))[0]: split for name in images}
+            return images
+        if (name := _resolve(place, root, near, self._texts.__contains__)) is None:
+            return None
+        (document,), images = read_documents(self.listing, [self._texts[name]]), []
+        self.used.add(self._texts[name])
+        for line in filter(None, map(str.strip, document_text(document.data, document.url).split("\n"))):
+            if image := _resolve(line, "", split_name(name)[0], self._images.__contains__):
+                images.append(image)
+            else:
+                self.refuse(split, Skip(line, f"{document.url} lists {line}, but it is missing."))
+        return images
+
+    def _label_of(self, image: str) -> int | None:
+        beside = image.rpartition(".")[0]
+        found = (
+            self._texts.get(f"{stem}.txt", self._labels.get(stem.lower()))
+            for stem in (_label_name(image), beside)
+        )
+        return next((number for number in found if number is not None), None)
+
+    def _add_split(self, split: str, images: Sequence[str]) -> None:
+        labels = list(map(self._label_of, images))
+        lacking = labels.count(None)
+        unlabelled = lacking == len(images) and split.startswith("test")
+        if lacking:
+            what = "so the split has no boxes" if unlabelled else "and are backgrounds, with no boxes"
+            self.notes.append(f"{lacking:,} of {len(images):,} images in {split} have no label file, {what}.")
+        for image, label in zip(images, labels, strict=True):
+            files = {"image": self._images[image]} | ({} if label is None else {"labels": label})
+            self.add(split, image, files, {"labels": ""} if label is None and not unlabelled else {})
+
+    def _refuse_lone_labels(self, unlisted: Collection[str]) -> None:
+        """A label file that no image has taken means a lost image, or a photo that is no background."""
+        bare = (sample for sample in map(self.sample, range(len(self))) if "labels" not in sample.files)
+        backgrounds = {split_name(sample.key)[1]: sample.key for sample in bare}
+        for name, number in self._texts.items():
+            folder, stem, _ = split_name(name)
+            if number in self.used or is_paperwork(name) or split_in(stem) == stem:
+                continue
+            if folder in self._label_folders:
+                reason = f"{where(self.listing.store, self.listing.file(number))}: its image is missing."
+                self.refuse(self._label_folders[folder], Skip(printable(name), printable(reason)), [number])
+            elif stem in backgrounds and stem not in unlisted:
+                raise ConfigError(
+                    f"{backgrounds[stem]} in {self.listing.url} has no label file, though there is {name}. "
+                    f"If that is its own, move it to {_label_name(backgrounds[stem])}.txt; if not, remove it."
+                )
+
+
+def _label_name(image: str) -> str:
+    """Without its extension: the last folder named `images` becomes `labels`."""
+    return re.sub(r"(?is)^(.*/|)images/", r"\1labels/", image.rpartition(".")[0])
+
+
+def _resolve(path: str, root: str, near: str, exists: Callable[[str], bool]) -> str | None:
+    """Where a path leads, from the folder `near` or one above it.
+
+    It may be from another machine, so its first folders are dropped in turn, but never one that names its
+    split: `val/images` must not pass for `images`.
+    """
+    path, root = path.replace("\\", "/"), root.replace("\\", "/")
+    parts = [
+        part for part in posixpath.normpath(posixpath.join(root, path)).split("/") if part not in ("", "..")
+    ]
+    if exists(direct := posixpath.normpath(posixpath.join(near, root, path))):
+        return direct
+    bases = [near[: slash.end()] for slash in re.finditer("/", near)][::-1] + [""]
+    ending = split_in("/".join(path.rstrip("/").split("/")[-3:]))
+    for tail in ("/".join(parts[start:]) for start in range(len(parts))):
+        if ending and not split_in(tail):
+            break
+        if found := next((base + tail for base in bases if exists(base + tail)), None):
+            return found
+    return None

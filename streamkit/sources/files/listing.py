@@ -1,0 +1,196 @@
+"""The files of a source, listed once and packed so that millions of them take little memory."""
+
+import os
+import re
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, islice, pairwise
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from streamkit.errors import ConfigError, NotFoundError
+from streamkit.mds.index import CATALOG_NAME, INDEX_NAME
+from streamkit.progress import Bar
+from streamkit.sources.base import REPORT_NAME
+from streamkit.sources.files.names import SPLIT_NAMES, extension, is_junk, is_paperwork, text_hash
+from streamkit.stores import Entry, Location, Options, Store, open_store
+from streamkit.stores.local import LocalStore
+
+_SHARD = re.compile(r"shard\.[\w.]+\.mds(?:\.\w+)?")
+
+
+class Member(NamedTuple):
+    """Where a file lies in an archive."""
+
+    archive: str
+    archive_size: int
+    start: int
+    end: int
+    method: int | None = None  # a zip member's compression
+    crc: int = 0
+
+
+class File(NamedTuple):
+    """A file in a store, or in an archive there."""
+
+    name: str
+    size: int
+    version: int
+    member: Member | None = None
+
+
+class Listing(Sequence[str]):
+    """The names of a source's files. `file` gives all that is known of one."""
+
+    def __init__(self, store: Store, url: str | None = None) -> None:
+        self.store = store
+        self.url = url or store.url
+        self.sizes = array("q")
+        self.members: dict[int, Member] = {}
+        #: Whether the top folders stand for numbered archives, and so mean nothing.
+        self.in_shards = False
+        #: The last files, if they only describe the others and are in no sample.
+        self.sidecars = range(0)
+        #: For the user, even without `progress`: which files are in no sample, or may be misread.
+        self.left_out: list[str] = []
+        self.junk_count, self.junk_example = 0, ""
+        #: The hidden files that show a Zarr store.
+        self.zarr_markers: list[str] = []
+        self._names = bytearray()
+        self._ends = array("q", [0])
+        self._versions = array("Q")
+
+    def add(self, name: str, size: int, version: str, member: Member | None = None) -> None:
+        if is_junk(name):
+            self.junk_count, self.junk_example = self.junk_count + 1, min(name, self.junk_example or name)
+            if name.endswith((".zgroup", ".zarray")):
+                self.zarr_markers.append(name)
+        else:
+            self._append(name, size, text_hash(version), member)
+
+    def add_file(self, file: File) -> None:
+        """Take over a file of another listing."""
+        self._append(*file)
+
+    def _append(self, name: str, size: int, version: int, member: Member | None) -> None:
+        if member:
+            self.members[len(self.sizes)] = member
+        self._names += name.encode(errors="surrogatepass")
+        self._ends.append(len(self._names))
+        self.sizes.append(size)
+        self._versions.append(version)
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __getitem__(self, number: int) -> str:  # type: ignore[override]
+        return self._names[self._ends[number] : self._ends[number + 1]].decode(errors="surrogatepass")
+
+    def __iter__(self) -> Iterator[str]:
+        names = self._names
+        return (names[start:end].decode(errors="surrogatepass") for start, end in pairwise(self._ends))
+
+    def data(self) -> Sequence[str]:
+        """The names, without the sidecars."""
+        return list(islice(self, self.sidecars.start)) if self.sidecars else self
+
+    def examples(self, numbers: Iterable[int]) -> str:
+        """A few of these files, for a message."""
+        return ", ".join(sorted(self[number] for number in islice(numbers, 1000))[:3])
+
+    def note_junk(self) -> None:
+        if self.junk_count:
+            self.left_out.append(
+                f"Left out {self.junk_count:,} hidden or system file(s), such as {self.junk_example}."
+            )
+
+    def leave_out(self, numbers: Sequence[int], which: str) -> None:
+        if numbers:
+            self.left_out.append(
+                f"Left out {len(numbers):,} file(s) {which}, such as {self.examples(numbers)}."
+            )
+
+    def search(self, part: bytes) -> Iterator[int]:
+        """The files whose names may have this regular expression. Far quicker than looking at each."""
+        numbers = (bisect_right(self._ends, match.start()) - 1 for match in re.finditer(part, self._names))
+        return (number for number, _ in groupby(numbers))
+
+    def with_extension(self, *kinds: str) -> list[int]:
+        """The files with these extensions, in the order of their names."""
+        numbers = self.search(rf"\.(?i:{'|'.join(kinds)})".encode())
+        return sorted((n for n in numbers if extension(self[n]) in kinds), key=self.__getitem__)
+
+    def file(self, number: int) -> File:
+        return File(self[number], self.sizes[number], self._versions[number], self.members.get(number))
+
+
+def where(store: Store, file: File) -> str:
+    """A file's place, for messages."""
+    return f"{file.name} in {store.url_of(file.member.archive)}" if file.member else store.url_of(file.name)
+
+
+def address_of(store: Store, location: Location) -> str:
+    """`location`, which `store` was opened at, with "/" between its parts and with its secrets."""
+    return store.url if isinstance(store, LocalStore) else os.fspath(location)
+
+
+def open_above(parent: str, query: str, options: Options | None) -> Store:
+    """The folder whose address is left when a name is cut off, which may be a root such as `C:/`."""
+    return open_store((parent if "/" in parent else f"{parent}/") + query, options)
+
+
+def locate(location: Location, options: Options | None) -> tuple[Store, Entry | None]:
+    """The folder at `location`; or, if that is a file, the folder that holds it and the file."""
+    store = open_store(location, options)
+    address = address_of(store, location)
+    # A signed URL's query string goes with the folder, which passes it on to its files.
+    address, mark, query = address.partition("?") if address.startswith("http") else (address, "", "")
+    parent, _, name = address.rstrip("/").rpartition("/")
+    name = unquote(name) if address.startswith("http") else name
+    if "." not in name or parent.endswith("/"):  # asking a bucket whether it is a file only gives errors
+        return store, None
+    try:
+        folder = open_above(parent, mark + query, options)
+    except ConfigError:  # there is no folder above a repository on the Hub
+        return store, None
+    try:
+        return folder, folder.stat(name)
+    except NotFoundError:
+        return store, None
+
+
+def scan(store: Store, only: Entry | None, outputs: Iterable[Store], progress: bool) -> Listing:
+    """The files below `store`, or `only` that one."""
+    root = store.url.rstrip("/") + "/"
+    urls = [output.url.rstrip("/") + "/" for output in outputs]
+    if root in urls and only is None:
+        raise ConfigError(f"{store.url} is both the source and the destination. Write to another folder.")
+    ours = tuple(url.removeprefix(root) for url in urls if url.startswith(root) and url != root)
+    listing = Listing(store, store.url_of(only.name if only else ""))
+    entries = [only] if only else store.entries()
+    sharded = set()
+    for entry in Bar(entries, "Listing", unit=" files", delay=2, leave=False, disable=not progress):
+        if not entry.name.startswith(ours):
+            listing.add(entry.name, entry.size, entry.version)
+            if ".mds" in entry.name and _SHARD.fullmatch(base := entry.name.rpartition("/")[2]):
+                sharded.add(entry.name.removesuffix(base))
+    if not len(listing):
+        raise NotFoundError(f"There are no files in {listing.url}. Check the path.")
+    listing.note_junk()
+    return _without_datasets(listing, sharded) if sharded else listing
+
+
+def _without_datasets(listing: Listing, folders: set[str]) -> Listing:
+    """Earlier uploads into the source's own subfolders are not data, unless they are all that there is."""
+    if any(folder.rstrip("/") in ("", *SPLIT_NAMES) for folder in folders):  # the source is itself one
+        return listing
+    rest = Listing(listing.store, listing.url)
+    for number, name in enumerate(listing):
+        folder, slash, base = name.rpartition("/")
+        is_ours = base in (INDEX_NAME, REPORT_NAME) or _SHARD.fullmatch(base) or CATALOG_NAME.fullmatch(base)
+        if not (folder + slash in folders and is_ours):
+            rest.add_file(listing.file(number))
+    count, places = len(listing) - len(rest), ", ".join(sorted(folders)[:3])
+    rest.left_out = [*listing.left_out, f"Left out the dataset(s) in {places}: {count:,} file(s) in all."]
+    return listing if all(map(is_paperwork, rest)) else rest

@@ -1,0 +1,1 @@
+"""Files that make samples by their names: alone, with partners, or in classes."""

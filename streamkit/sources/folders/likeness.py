@@ -1,0 +1,56 @@
+"""What contents say where names leave a doubt: whether an image is a mask, or files belong together."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from streamkit.mds.pixels import open_image
+from streamkit.sources.files import values
+
+#: A mask has few values, or else (instance ids) nearly all of its pixels equal the next one.
+_FEW_VALUES, _MOSTLY_FLAT = 64, 0.8
+_MOST_CHANNELS = 4
+
+
+class Traits(NamedTuple):
+    """What an image or an array is like."""
+
+    size: tuple[int, ...]
+    kind: str
+    is_mask: bool
+
+
+def looks_like_mask(image: Image.Image) -> bool:
+    if image.mode in ("P", "PA", "1"):
+        return True
+    pixels = np.atleast_3d(np.asarray(image))
+    rows = pixels[:: -(-len(pixels) // 32)]
+    flat = (rows[:, 1:] == rows[:, :-1]).all(axis=2).sum() >= _MOSTLY_FLAT * rows[:, 1:, 0].size
+    return bool(flat) or len(np.unique(rows.reshape(-1, rows.shape[2]), axis=0)) <= _FEW_VALUES
+
+
+def look_like_parts(columns: Mapping[str, Sequence[tuple[str, bytes]]], masks: Collection[str]) -> bool:
+    """From the extension and bytes of each column's file in a few samples. `masks` are named like masks.
+
+    The parts of a sample have one size. Classes may too, but then every file has it, and all are alike.
+    """
+    try:
+        traits = {column: [_traits(*file) for file in files] for column, files in columns.items()}
+    except Exception:  # whether the files are sound is not decided here
+        return False
+    sizes, *others = {tuple(one.size for one in own) for own in traits.values()}
+    kinds = [{one.kind for one in own} for own in traits.values()]
+    masked = {column: {one.is_mask for one in own} for column, own in traits.items()}
+    has_masks = {False} in masked.values() and any(masked[column] == {True} for column in masks)
+    return not others and (len(set(sizes)) > 1 or has_masks or not set.intersection(*kinds))
+
+
+def _traits(extension: str, data: bytes) -> Traits:
+    if extension in values.IMAGES:
+        image = open_image(data)
+        return Traits(image.size, image.mode, looks_like_mask(image))
+    array = values.decode(extension, data)
+    size = tuple(side for side in array.shape if side > _MOST_CHANNELS)
+    return Traits(size, f"{array.dtype} {array.ndim}", False)

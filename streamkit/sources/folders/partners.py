@@ -1,0 +1,283 @@
+"""Which files are one sample: those with the same id under different patterns, unless that is chance."""
+
+import re
+from collections.abc import Iterator, Sequence
+from enum import Enum, auto
+from itertools import compress, product
+
+import numpy as np
+
+from streamkit.sources.files.names import extension
+from streamkit.sources.folders.columns import (
+    are_cameras,
+    are_opposites,
+    deny_each_other,
+    differ_in_words,
+    flags,
+    has_role,
+    may_be_things,
+    name_columns,
+    one_column,
+    part_hints,
+)
+from streamkit.sources.folders.patterns import MISSING, group_files
+from streamkit.sources.folders.rules import COMMON_RULES, OTHER_RULES, WHOLE_NAME, LayoutRule
+from streamkit.sources.folders.survey import Survey
+
+MOST_COLUMNS = 16
+_MOST_UNNAMED_PARTS = 4
+#: Fewer samples than this can have the same ids by chance; twice as many, if only numbers tell columns apart.
+_ENOUGH_SAMPLES = 4
+#: How many names show whether one of the many uncommon rules is worth a closer look.
+_A_GLANCE = 200
+_EXAMPLES = 6
+_LAST_FOLDER = re.compile(r"[^/{}]+(?=/[^/]*$)")
+
+
+class Verdict(Enum):
+    """Why the ids of several patterns agree."""
+
+    PARTS = auto()
+    DOUBT = auto()
+    #: Classes that each number their own files, for example.
+    CHANCE = auto()
+
+
+class Pairing:
+    """The samples that one rule's columns would make of `names`, and how well their ids agree."""
+
+    def __init__(
+        self, survey: Survey, rule: LayoutRule, columns: dict[str, str], names: Sequence[str]
+    ) -> None:
+        self.survey, self.rule, self.columns, self._names = survey, rule, columns, names
+        self.layout = group_files(names, columns)
+        self.layout.description, self.layout.tentative = rule.description, not rule.common
+        self._kinds = len(set(map(extension, columns.values())))
+        self._folders = {pattern.rpartition("/")[0] for pattern in columns.values()}
+        self._total, self._matched = len(names), len(names) - len(self.layout.unmatched)
+        self.coverage = self._matched / self._total
+        #: The files in whole samples, and the samples that have every column.
+        self.complete = self.samples = 0
+        #: The files outside their split's fullest column that have a partner in it.
+        self.joined = 0
+        self._others, self._counts = 0, np.zeros(len(columns), int)
+        for split in self.layout.splits.values():
+            present = split.files != MISSING
+            counts, whole = present.sum(axis=0), int(split.whole.sum())
+            self.complete += whole * int(split.has_column.sum())
+            self.samples += whole if split.has_column.all() else 0
+            self.joined += present[present[:, counts.argmax()]].sum() - counts.max()
+            self._others += counts.sum() - counts.max()
+            self._counts += counts
+        self.merges_splits = survey.merges_splits(self.layout)
+        examples = [names[split.files.max()] for split in self.layout.splits.values()]
+        unusual = sum(not survey.split_word.search(name.removeprefix(survey.wrapper)) for name in examples)
+        # One video that is called `train` does not make a split of each of the others.
+        self._invents_splits = not survey.has_split_head and unusual > max(1, len(examples) / 2)
+
+    def explains(self, share: float) -> bool:
+        """Whether this share of the files is in whole samples, each in its own split."""
+        return self.complete > share * self._total and not self.merges_splits
+
+    def is_plausible(self, rows: bool) -> bool:
+        named = self.is_named and not self.rule.is_folder_per_sample
+        covers_the_source = self.coverage >= 0.8
+        if self.layout.clashes or self._invents_splits:
+            return False
+        if rows and named and covers_the_source:
+            return True  # the other reading would put x and y in one column
+        # Any few images could be one sample.
+        own_kinds = self.rule.common and self._kinds == len(self.columns)
+        hinted = self._is_hinted and not self.rule.is_folder_per_sample
+        fewest = 1 if rows or named or hinted or own_kinds else 2
+        if not self.rule.common and self.samples < fewest:
+            return False
+        if self.complete * 2 >= max(self._matched, 0.8 * self._total):
+            return self.samples >= fewest
+        return covers_the_source and self.joined >= fewest and self._lacks_partners()
+
+    @property
+    def is_named(self) -> bool:
+        """Whether the columns' names say that they are parts of a sample."""
+        named = has_role(self.columns) and not deny_each_other(self.columns)
+        return named if self.rule.common else self._is_hinted
+
+    @property
+    def _is_hinted(self) -> bool:
+        """`WithMask` and `WithoutMask` both speak of masks, and so neither is the mask."""
+        hints = {frozenset(part_hints(column)) for column in self.columns}
+        return len(hints) > 1 and not deny_each_other(self.columns)
+
+    def _lacks_partners(self) -> bool:
+        """Whether the few whole samples come from missing files, and not from names that agree by chance."""
+        overlap = self.joined / max(self._others, 1)
+        if not differ_in_words(self.columns.values()):
+            return False
+        if self.is_named:
+            return overlap >= 0.5 or (self.rule.common and len(self._folders) == 1)
+        if self._kinds > 1:
+            return overlap >= 0.5
+        return overlap >= 0.8 and len(self._folders) in (1, len(self.columns))
+
+    def verdict(self, rows: bool) -> Verdict:
+        """Different kinds of file are parts, and so are those whose names say so. Others may be classes."""
+        if self._kinds > 1 and (self.rule.common or self._kinds == len(self.columns)):
+            return Verdict.PARTS
+        if not self.is_named:
+            if self._folder_per_column and (verdict := self._verdict_on_folders()):
+                return verdict
+            if not self.rule.common or self.as_classes:
+                many = not self.rule.common and len(self.columns) > _MOST_UNNAMED_PARTS
+                return Verdict.CHANCE if many else Verdict.DOUBT
+        return Verdict.PARTS if rows or not self._is_too_small() else Verdict.DOUBT
+
+    @property
+    def _folder_per_column(self) -> bool:
+        return len(self._folders) == len(self.columns) and not any("{key}" in one for one in self._folders)
+
+    @property
+    def may_be_classes(self) -> bool:
+        """Whether these are folders of things, with one kind of file, that each count theirs from 0 or 1."""
+        named = all(name.partition("_")[0] in one.rpartition("/")[0] for name, one in self.columns.items())
+        if not (named and self._folder_per_column and may_be_things(self.columns) and self.samples):
+            return False
+        keys = (key for split in self.layout.splits.values() for key in split.keys)
+        kinds = [{extension(self._names[number]) for number in own} for own in self.examples.values()]
+        counted = re.compile(r"\D*0*[01]\D*").fullmatch
+        return bool(set.intersection(*kinds)) and any(map(counted, keys))
+
+    @property
+    def examples(self) -> dict[str, list[int]]:
+        """By column, the files of a few samples that have them all."""
+        files = np.concatenate([split.files for split in self.layout.splits.values()])
+        files = files[(files != MISSING).all(axis=1)]
+        return dict(zip(self.columns, files[:: len(files) // _EXAMPLES + 1].T.tolist(), strict=True))
+
+    def _verdict_on_folders(self) -> Verdict | None:
+        stems = [pattern.rpartition("/")[2].partition("{key}") for pattern in self.columns.values()]
+        starts, ends = {start for start, _, _ in stems}, {end for _, _, end in stems}
+        if self.complete < 0.8 * self._matched and not self._lacks_partners():
+            return Verdict.CHANCE  # each has files that the others lack
+        if len(ends) > 1 and self._is_hinted:
+            return Verdict.PARTS
+        if len(starts) > 1 or len(self.columns) > _MOST_UNNAMED_PARTS:
+            return Verdict.CHANCE  # `cat/cat1.jpg`, or too many to be parts
+        if len(ends) == 1:
+            return None
+        marked = (_with_label(pattern, name) for name, pattern in self.columns.items())
+        repeat_their_folders = all(pattern.count("{label}") > 1 for pattern in marked)  # `cat/1_cat.jpg`
+        return Verdict.CHANCE if repeat_their_folders else Verdict.DOUBT
+
+    def _is_too_small(self) -> bool:
+        if self._is_hinted or are_opposites(self.columns):
+            return False
+        if self.rule.is_folder_per_sample:
+            keys = {key for split in self.layout.splits.values() for key in split.keys[: MOST_COLUMNS + 1]}
+            if len(keys) <= MOST_COLUMNS and not any(re.search(r"\d", key) for key in keys):
+                return True  # `cat/a.jpg`, `cat/b.jpg`, `dog/a.jpg`
+        enough = _ENOUGH_SAMPLES * (1 if differ_in_words(self.columns.values()) else 2)
+        return self.samples < (2 if self.is_named else enough)
+
+    @property
+    def as_classes(self) -> str | None:
+        """The one pattern that takes the columns' names for classes, if they stand where a class would."""
+        pattern, *others = {_with_label(pattern, name) for name, pattern in self.columns.items()}
+        named_alike = any(map(part_hints, self._folders)) and not self._is_hinted
+        whole = named_alike or (others and (may_be_things(self.columns) or not self._is_hinted))
+        if whole and self._folder_per_column and not are_opposites(self.columns):
+            # A column's name spells neither `hot dog` nor `with_mask`.
+            pattern, *others = {_LAST_FOLDER.sub("{label}", one) for one in self.columns.values()}
+        leads = "{label}" in pattern.partition("{key}")[0] and "{folder}" not in pattern
+        return pattern if leads and not others and (self._folder_per_column or "{image}" in pattern) else None
+
+    @property
+    def is_within_classes(self) -> bool:
+        """Whether this looks like class folders that have several views or copies of each picture."""
+        folders = {key.partition("/")[0] for split in self.layout.splits.values() for key in split.keys}
+        return not self.rule.common and len(self._folders) == 1 and len(folders) < self.samples
+
+    def advice_on_gaps(self) -> str:
+        """Where most samples lack a file, skipping them is seldom what is wanted."""
+        rare = list(compress(self.columns, 2 * self._counts <= self._counts.max()))
+        if not rare:
+            return ""
+        usual = {name: pattern for name, pattern in self.columns.items() if name not in rare}
+        advice = f" Many samples have no {' or '.join(rare)}; to do without, add {flags(usual)}."
+        if not has_role(self.columns) and len(whole := self.survey.patterns(WHOLE_NAME)) == 1:
+            advice += f" To make each file a sample, add {flags(one_column(*whole))}."
+        return advice
+
+
+def _with_label(pattern: str, word: str) -> str:
+    return re.sub(rf"(?<![^\W_]){re.escape(word)}(?![^\W_])", "{label}", pattern)
+
+
+def find_partners(survey: Survey, rows: bool) -> list[Pairing]:
+    """The pairing that puts most files in whole samples, or two that are rivals; none if all is chance."""
+    common = _best(_common_pairings(survey, rows), rows)
+    other = _best(_other_pairings(survey, common, rows), rows)
+    if not common or (verdict := common.verdict(rows)) is Verdict.CHANCE:
+        return [other] if other else []
+    if not other or other.complete < common.complete:
+        return [common]
+    extra_columns = len(other.columns) - len(common.columns)
+    if other.complete > 1.1 * common.complete or (common.merges_splits and not other.merges_splits):
+        return [other if extra_columns <= 0 or other.is_named else common]
+    # With more columns than it takes, a pairing may have joined the equal numbers of different scenes.
+    if extra_columns > 0 or (extra_columns == 0 and verdict is Verdict.PARTS):
+        return [common]
+    weak = verdict is Verdict.DOUBT or not common.is_named
+    return [other] if weak and other.verdict(rows) is Verdict.PARTS else [common, other]
+
+
+def _best(pairings: Iterator[Pairing], rows: bool) -> Pairing | None:
+    plausible = []
+    for pairing in pairings:
+        if pairing.is_plausible(rows):
+            plausible.append(pairing)
+            if pairing.explains(0.99):
+                break
+    return max(plausible, key=lambda pairing: (pairing.complete, not pairing.merges_splits), default=None)
+
+
+def _common_pairings(survey: Survey, rows: bool) -> Iterator[Pairing]:
+    found: dict[tuple[str, ...], tuple[LayoutRule, dict[str, str]]] = {}
+    for rule in COMMON_RULES:
+        if 2 <= len(patterns := survey.patterns(rule)) <= MOST_COLUMNS:
+            columns = name_columns(patterns)
+            if are_cameras(columns) and len(set(map(extension, patterns))) == 1 and not rows:
+                continue
+            # Names that differ only in a number count samples (`s1/`, `s2/`), unless they say otherwise.
+            if differ_in_words(patterns) or len(patterns) == 2:
+                found.setdefault(tuple(patterns), (rule, columns))
+    for rule, columns in sorted(found.values(), key=lambda one: (len(one[1]), not has_role(one[1]))):
+        yield Pairing(survey, rule, columns, survey.names)
+
+
+def _other_pairings(survey: Survey, common: Pairing | None, rows: bool) -> Iterator[Pairing]:
+    """Those that could do better than `common`. Few do, so each is first tried on a sample of the names."""
+    settled = common and common.explains(0.9) and common.verdict(rows) is Verdict.PARTS
+    most_columns = len(common.columns) - 1 if common and settled else MOST_COLUMNS
+    for view, rule, columns in sorted(_other_columns(survey, most_columns), key=lambda one: len(one[2])):
+        trial = Pairing(view, rule, columns, survey.sample)
+        same_columns = common and not common.merges_splits and columns.keys() == common.columns.keys()
+        if trial.joined and not (common and same_columns and trial.coverage < common.coverage + 0.02):
+            pairing = Pairing(view, rule, columns, survey.names)
+            if pairing.verdict(rows) is not Verdict.CHANCE:
+                yield pairing
+
+
+def _other_columns(survey: Survey, most: int) -> Iterator[tuple[Survey, LayoutRule, dict[str, str]]]:
+    views = [survey] if most > 1 else []
+    if views and survey.has_split_head:
+        views.append(Survey(survey.names, survey.place, survey.in_shards, survey.sample, cut_splits=False))
+    seen = {tuple(survey.patterns(rule, _A_GLANCE)) for rule in COMMON_RULES} if views else set()
+    for view, rule in product(views, OTHER_RULES):
+        if not 2 <= len(glance := tuple(view.patterns(rule, _A_GLANCE))) <= most or glance in seen:
+            continue
+        seen.add(glance)
+        patterns = view.patterns(rule)
+        keeps_splits = not survey.has_split_head or all("{split}" in pattern for pattern in patterns)
+        columns = name_columns(patterns)
+        if len(columns) <= most and keeps_splits and differ_in_words(patterns) and not are_cameras(columns):
+            yield view, rule, columns

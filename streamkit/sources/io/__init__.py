@@ -1,1 +1,0 @@
-"""Listing and reading the files of a source, in folders and in archives."""

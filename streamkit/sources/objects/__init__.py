@@ -1,0 +1,1 @@
+"""Sources that are Python objects: sequences, iterables, tables in memory and Hugging Face datasets."""

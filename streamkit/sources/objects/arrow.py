@@ -1,0 +1,133 @@
+"""The objects of Hugging Face's `datasets`, read as Arrow so that no image is decoded."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import pyarrow as pa
+from xxhash import xxh3_64_intdigest
+
+from streamkit.errors import StreamkitWarning
+from streamkit.sources.chunks import Chunk
+from streamkit.sources.files.names import text_hash
+from streamkit.sources.files.scratch import ScratchFile
+from streamkit.sources.objects.iterables import drain, note_on_dry_run
+from streamkit.sources.request import SourceRequest
+from streamkit.sources.tables.arrow.columns import Column, array_columns, columns_of, common_columns
+from streamkit.sources.tables.arrow.files import RUN_BYTES, in_pieces
+from streamkit.sources.tables.arrow.source import ArrowReader, ArrowSource
+from streamkit.sources.tables.arrow.values import ArrowValues, ItemShapes, survey
+from streamkit.sources.tables.rows import different_columns
+
+_STREAMED_ROWS = 128
+
+
+class DatasetReader(ArrowReader):
+    """Reads stretches of rows from the `Dataset` of each split."""
+
+    def __init__(self, datasets: Mapping[str, Any], values: ArrowValues) -> None:
+        super().__init__(values)
+        self._datasets = datasets
+
+    def batches(self, chunk: Chunk) -> Iterator[pa.RecordBatch]:
+        table = self._datasets[chunk.name][chunk.first : chunk.first + chunk.rows]
+        return (piece for batch in table.combine_chunks().to_batches() for piece in in_pieces(batch))
+
+    def read_path(self, path: str) -> bytes:
+        from datasets.utils.file_utils import xopen  # it knows the paths that it makes for archives
+
+        with xopen(path, "rb") as file:
+            return bytes(file.read())
+
+
+class SpooledBatchReader(DatasetReader):
+    """Reads back the batches that a streaming dataset gave."""
+
+    def __init__(self, scratch: ScratchFile, values: ArrowValues) -> None:
+        super().__init__({}, values)
+        self._scratch = scratch
+
+    def batches(self, chunk: Chunk) -> Iterator[pa.RecordBatch]:
+        yield from (pa.ipc.open_stream(self._scratch.load(chunk.address)))
+
+
+def _columns(datasets: Mapping[str, Any]) -> list[Column]:
+    columns: list[Column] = []
+    for name, dataset in datasets.items():
+        own = columns_of(dataset.features.arrow_schema)
+        if (form := getattr(dataset, "format", None)) and not form["output_all_columns"]:
+            own = [column for column in own if column.name in form["columns"]]
+        try:
+            columns = common_columns(columns or own, own)
+        except ValueError as error:
+            raise different_columns(f"The split {name}", next(iter(datasets)), error) from None
+    return columns
+
+
+def dataset_source(request: SourceRequest, datasets: Mapping[str, Any]) -> ArrowSource:
+    """Of a `Dataset` for each split."""
+    values = ArrowValues(_columns(datasets), ItemShapes(), request.raw)
+    lists = sorted({path[0] for path, _ in array_columns(values.columns)})
+    chunks = {}
+    for name, dataset in datasets.items():
+        size = dataset.data.nbytes / max(len(dataset.data), 1)
+        step, count = max(1, min(int(RUN_BYTES / (size + 1)), len(dataset) // 64)), len(dataset)
+        version = text_hash(f"{dataset._fingerprint}{[column.name for column in values.columns]}")
+        stretches = [(first, min(step, count - first)) for first in range(0, count, step)]
+        chunks[name] = [Chunk(name, first, rows, int(rows * size), version) for first, rows in stretches]
+        for table in (
+            dataset.with_format(None).select_columns(lists).with_format("arrow").iter(step) if lists else ()
+        ):
+            for batch in table.combine_chunks().to_batches():
+                survey(batch, values.columns, values.shapes)
+    reader = DatasetReader({name: dataset.with_format("arrow") for name, dataset in datasets.items()}, values)
+    return ArrowSource(request, chunks, reader)
+
+
+def streamed_source(request: SourceRequest, datasets: Mapping[str, Any]) -> ArrowSource:
+    """Of an `IterableDataset` for each split, whose features are known."""
+    return spooled_source(request, _columns(datasets), {name: _tables(d) for name, d in datasets.items()})
+
+
+def _tables(dataset: Any) -> Iterator[pa.Table]:
+    from datasets.features.features import require_decoding
+
+    if dataset._ex_iterable.iter_arrow:
+        yield from dataset.with_format("arrow").iter(_STREAMED_ROWS)
+        return
+    if any(map(require_decoding, dataset.features.values())):
+        warnings.warn(
+            "After `filter` or `map`, a streaming dataset decodes its images and sounds and encodes them "
+            "again, which costs a JPEG some quality. To keep their bytes, call `decode(False)` first.",
+            StreamkitWarning,
+            stacklevel=2,
+        )
+    # After `filter` or `map`, it guesses each row's types, and cannot join one with a None to the next.
+    rows = dataset.with_format("arrow").iter(1)
+    while some := list(islice(rows, _STREAMED_ROWS)):
+        yield pa.concat_tables(some)
+
+
+def spooled_source(
+    request: SourceRequest, columns: list[Column], tables: Mapping[str, Iterable[pa.Table]]
+) -> ArrowSource:
+    """Of each split's rows, which come once, in small tables."""
+    values, scratch = ArrowValues(columns, ItemShapes(), request.raw), request.scratch()
+    chunks: dict[str, list[Chunk]] = {name: [] for name in tables}
+    for name, own in tables.items():
+        first = 0
+        for table in drain(request, own, len):
+            sink = pa.BufferOutputStream()
+            with pa.ipc.new_stream(sink, table.schema) as writer:
+                for batch in table.combine_chunks().to_batches():
+                    survey(batch, values.columns, values.shapes)
+                    writer.write_batch(batch)
+            data = sink.getvalue().to_pybytes()
+            chunks[name].append(
+                Chunk(name, first, len(table), len(data), xxh3_64_intdigest(data), scratch.save(data))
+            )
+            first += len(table)
+    source = ArrowSource(request, chunks, SpooledBatchReader(scratch, values))
+    source.is_private, source.notes = True, [*source.notes, *note_on_dry_run(request, source)]
+    return source
