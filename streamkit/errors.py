@@ -1,8 +1,14 @@
 """Every error that streamkit raises. Each takes one message: what failed, where, and what to do."""
 
+from streamkit.quoting import visible
+
 
 class StreamkitError(Exception):
     """The base of all of streamkit's errors."""
+
+    def __str__(self) -> str:
+        # A message has names from the data in it. KeyError, a base of some errors, would put it in quotes.
+        return visible(Exception.__str__(self))
 
 
 class ConfigError(StreamkitError, ValueError):
@@ -50,8 +56,6 @@ class SampleError(StreamkitError, ValueError):
 
 class SampleMismatchError(SampleError, KeyError, TypeError, AttributeError):
     """A sample does not fit the dataset's columns. mosaicml-streaming's writer raises any of these for it."""
-
-    __str__ = Exception.__str__  # KeyError would put the message in quotes
 
 
 class CacheError(StreamkitError):

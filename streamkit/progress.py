@@ -11,12 +11,13 @@ from tqdm import std
 from tqdm.auto import tqdm
 
 from streamkit import system
+from streamkit.quoting import visible
 
 
 def say(*lines: str) -> None:
-    """Print lines, with escapes for the letters that the output's encoding lacks."""
+    """Print lines, with escapes for the letters that the output's encoding lacks or that a terminal obeys."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    print(visible("\n".join(lines)).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 if TYPE_CHECKING:

@@ -9,8 +9,9 @@ from typing import Any
 
 from streamkit import system
 from streamkit.cli import cache, tools, upload
-from streamkit.cli.app import app
+from streamkit.cli.app import EachOptionOnce, app
 from streamkit.errors import StreamkitError
+from streamkit.quoting import visible
 
 for _command in (
     upload.upload,
@@ -24,12 +25,12 @@ for _command in (
     tools.plan,
     tools.demo,
 ):
-    app.command()(_command)
+    app.command(cls=EachOptionOnce)(_command)
 app.add_typer(cache.app, name="cache")
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"Warning: {message}", file=sys.stderr)
+    print(visible(f"Warning: {message}"), file=sys.stderr)
 
 
 def main() -> None:
@@ -44,4 +45,4 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
     except (StreamkitError, OSError) as error:
-        sys.exit(f"Error: {error}")
+        sys.exit(visible(f"Error: {error}"))

@@ -1,9 +1,11 @@
 """The application, and the options that its commands share."""
 
 import json
+from collections import Counter
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 import streamkit
 from streamkit.errors import ConfigError
@@ -27,6 +29,20 @@ StorageOptions = Annotated[
         help="A storage option, such as token=anon. Prefix it to limit it to one store: s3.anon=true.",
     ),
 ]
+
+
+class EachOptionOnce(TyperCommand):
+    """A command that refuses a second value for an option, where the parser would drop the first."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(given).items():
+            if count > 1 and not option.multiple:
+                raise ConfigError(
+                    f"{'/'.join(option.opts + option.secondary_opts)} is given {count} times, but takes one "
+                    "value. Keep one. In the name of a table or a COCO file, * can match several."
+                )
+        return super().parse_args(ctx, args)
 
 
 def parse_options(pairs: list[str] | None) -> dict[str, Any]:

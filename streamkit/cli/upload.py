@@ -30,6 +30,9 @@ def upload(
     table: Annotated[
         str | None, Option(metavar="FILE", help="The CSV, TSV, JSON Lines, Parquet or Arrow file of samples.")
     ] = None,
+    encoding: Annotated[
+        str | None, Option(metavar="NAME", help="Of tables and text files that are not Unicode: cp1252.")
+    ] = None,
     optional: Annotated[
         list[str] | None, Option(metavar="COLUMN", help="Keep the samples that lack this column's file.")
     ] = None,
@@ -77,6 +80,7 @@ def upload(
         rows=rows,
         coco=coco,
         table=table,
+        encoding=encoding,
         optional=optional or (),
         split=split,
         shuffle=shuffle,

@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
@@ -10,14 +11,14 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from streamkit.errors import NotFoundError, SampleError, StoreError
+from streamkit.errors import ConfigError, NotFoundError, SampleError, StoreError
 from streamkit.mds.index import Index
+from streamkit.sources.files.listing import Listing
 from streamkit.sources.files.names import printable
+from streamkit.sources.limits import TooLarge
 from streamkit.stores import Store
 
 T = TypeVar("T")
-
-REPORT_NAME = "skipped.jsonl"
 
 
 class Skip(NamedTuple):
@@ -36,7 +37,7 @@ class SampleReader(Protocol):
 
 
 class Source(ABC):
-    """Numbered samples. A subclass needs only `__len__` and `__getitem__`; `registry.py` has an example."""
+    """Numbered samples. A subclass needs only `__len__` and `__getitem__`; docs/architecture.md has an example."""
 
     #: Completes "Found ...", which is printed with the notes.
     description = "samples"
@@ -57,6 +58,8 @@ class Source(ABC):
     #: For a dry run's estimate: where the samples lie, and how many requests reading them all makes.
     store: Store | None = None
     reads = 0
+    #: The files that it was found among, which knows those that are left out.
+    listing: Listing | None = None
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -90,6 +93,10 @@ class Source(ABC):
         """The indices in each split. A source without splits has the one name ""."""
         return {"": np.arange(len(self))}
 
+    @property
+    def split_names(self) -> Iterable[str]:
+        return self.splits
+
     @cached_property
     def weights(self) -> np.ndarray:
         """About proportional to each sample's stored size."""
@@ -115,7 +122,7 @@ class Source(ABC):
         return indices
 
     def __getstate__(self) -> dict[str, Any]:
-        only_for_planning = ("splits", "weights", "places", "broken")
+        only_for_planning = ("splits", "weights", "places", "broken", "listing")
         return {name: value for name, value in vars(self).items() if name not in only_for_planning}
 
 
@@ -144,6 +151,18 @@ def is_skippable(error: Exception, path: Path | None = None) -> bool:
     if not isinstance(error, StoreError) or isinstance(error, NotFoundError):
         return True
     return path is not None and os.path.exists(path) and not os.access(path, os.R_OK)
+
+
+@contextmanager
+def reading(url: str, fault: str = "cannot be read") -> Iterator[None]:
+    """Makes a parser's complaint a `SampleError` that names the file."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, SampleError | ConfigError | MemoryError) or not is_skippable(error):
+            raise
+        fault = "cannot be read" if isinstance(error, TooLarge) else fault
+        raise SampleError(f"{url} {fault}: {cause_of(error)}.") from None
 
 
 def cause_of(error: Exception) -> str:

@@ -29,6 +29,14 @@ class Chunk(NamedTuple):
     version: int
     #: Whatever else its reader needs to find it.
     address: Any = None
+    #: If it has only some of the rows that are stored there: a bit for each of those.
+    mask: bytes | None = None
+
+    def places(self, rows: np.ndarray) -> np.ndarray:
+        """Where these of its own rows lie among those that are stored."""
+        if self.mask is None:
+            return rows
+        return np.flatnonzero(np.unpackbits(np.frombuffer(self.mask, np.uint8)))[rows]
 
 
 class RowBatch(NamedTuple):
@@ -67,6 +75,7 @@ class ChunkReader(ABC):
         return f"Row {row} of {name}" if name else f"Row {row}"
 
     def rows_of(self, chunk: Chunk, rows: np.ndarray) -> Iterator[ChunkRow]:
+        rows = chunk.places(rows)
         numbers = iter(memoryview(rows + chunk.first))
         try:
             for value, number in zip(self.read(chunk, rows), numbers, strict=True):
@@ -110,6 +119,10 @@ class ChunkedSource(Source):
         #: The index of each chunk's first sample.
         self.starts = list(accumulate((chunk.rows for chunk in self.chunks), initial=0))
 
+    @property
+    def split_names(self) -> Iterable[str]:
+        return self.split_chunks
+
     def __len__(self) -> int:
         return self.starts[-1]
 
@@ -141,4 +154,5 @@ class ChunkedSource(Source):
 
     def _place(self, index: int) -> tuple[str, int]:
         number = self._number(index)
-        return self.chunks[number].name, self.chunks[number].first + index - self.starts[number]
+        chunk = self.chunks[number]
+        return chunk.name, chunk.first + int(chunk.places(np.array(index - self.starts[number])))

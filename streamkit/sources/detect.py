@@ -1,85 +1,64 @@
-"""The kinds of source, and the choice among them."""
+"""Deciding what a source is: the first opener in one ordered list that knows it, or a question."""
 
-import importlib
 import logging
-import pkgutil
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Collection
 
-from streamkit import sources
 from streamkit.errors import ConfigError
+from streamkit.quoting import visible
+from streamkit.sources.accounting import check_series, check_split_names
+from streamkit.sources.arrays.hdf5.source import open_hdf5
+from streamkit.sources.arrays.mosaic import open_mosaic
+from streamkit.sources.arrays.source import open_arrays
 from streamkit.sources.base import Source
+from streamkit.sources.detection.ade20k import open_ade20k
+from streamkit.sources.detection.coco import open_coco
+from streamkit.sources.detection.voc import open_voc
+from streamkit.sources.detection.yolo import open_yolo
 from streamkit.sources.files.names import printable
+from streamkit.sources.files.source import FileSource
+from streamkit.sources.folders.source import open_folder
+from streamkit.sources.objects.frames import open_frame
+from streamkit.sources.objects.hugging_face import open_hugging_face
+from streamkit.sources.objects.sequences import open_objects
 from streamkit.sources.request import SourceRequest
+from streamkit.sources.tables.choice import open_tables
+from streamkit.sources.tables.source import open_listed_files
 
 log = logging.getLogger("streamkit")
 
+#: It gives None for data that is not of its kind, and raises a `Question` where it would have to guess.
 Opener = Callable[[SourceRequest], Source | None]
-#: The turns in which kinds are tried: by a format of their own, by a file that lists samples, and the rest.
-BY_FORMAT, BY_ANNOTATIONS, LAST = range(3)
+
+#: From the strongest evidence to the weakest, each with the values of `request.option` that it answers.
+OPENERS: list[tuple[Opener, Collection[str]]] = [
+    (open_hugging_face, ["items"]),
+    (open_frame, ["items"]),
+    (open_objects, ["items"]),
+    (open_mosaic, [""]),
+    (open_yolo, ["", "named"]),  # before VOC, since those who convert to YOLO keep their XML files
+    (open_voc, [""]),
+    (open_tables, ["", "named", "table", "rows"]),
+    (open_hdf5, ["", "rows", "columns"]),
+    (open_arrays, ["rows"]),
+    (open_ade20k, [""]),
+    (open_coco, ["", "named", "coco"]),
+    (open_listed_files, [""]),
+    (open_folder, ["", "columns"]),
+]
 
 
-class SourceKind(NamedTuple):
-    """One registration."""
-
-    open: Opener
-    option: str
-    turn: int
-
-
-_kinds: list[SourceKind] = []
-
-
-def register(option: str = "", turn: int = BY_FORMAT) -> Callable[[Opener], Opener]:
-    """Add a kind of source. Every file in this package is imported, so a new one needs no other edit.
-
-    The function gives None for data that is not of its kind.
-
-    Args:
-        option: The argument of `convert` that asks for this kind alone, or "items" for Python objects.
-        turn: When it is tried. If two kinds accept the data in the same turn, the user has to choose.
-
-    Example:
-        class LineSource(Source):
-            def __init__(self, lines):
-                self.lines = lines
-
-            def __len__(self):
-                return len(self.lines)
-
-            def __getitem__(self, index):
-                return {"text": self.lines[index]}
-
-        @register()
-        def open_lines(request):
-            texts = [request.read(file).decode() for file in request.files("lines")]
-            return LineSource([line for text in texts for line in text.splitlines()]) if texts else None
-    """
-
-    def add(opener: Opener) -> Opener:
-        _kinds.append(SourceKind(opener, option, turn))
-        return opener
-
-    return add
-
-
-def open_source(request: SourceRequest) -> Source:
-    """The source of the kind that the user asked for, or else of the first that accepts the data."""
-    for module in pkgutil.walk_packages(sources.__path__, f"{sources.__name__}."):
-        if "arrow" not in module.name:
-            importlib.import_module(module.name)
-    for turn in (BY_FORMAT, BY_ANNOTATIONS, LAST):
-        kinds = [kind for kind in _kinds if kind.turn == turn and request.option in ("", kind.option)]
-        found = {kind: source for kind in kinds if (source := kind.open(request)) is not None}
-        if len(found) > 1:
-            readings = " and ".join(source.description for source in found.values())
-            flags = " or ".join(f"--{kind.option}" for kind in found if kind.option)
-            advice = f"Choose with {flags}." if flags else "Upload them apart."
-            raise ConfigError(f"{request.listing.url} holds both {readings}. {advice}")
-        for source in found.values():
-            left_out = [] if request.option == "items" else request.listing.left_out
-            source.notes = [printable(note) for note in (*source.notes, *left_out)]
-            if left_out and not request.progress:  # the notes are not printed then
-                log.warning("%s", printable(f"In {request.listing.url}: {' '.join(left_out)}"))
-            return source
-    raise AssertionError("the kinds of the last turn accept their data, or say why not")
+def detect(request: SourceRequest) -> Source:
+    """The source that the request means. Raises a `Question` if it can be read in several ways."""
+    found = (opener(request) for opener, options in OPENERS if request.option in options)
+    source = next(source for source in found if source is not None)  # the last to answer never declines
+    if request.optional and not isinstance(source, FileSource):
+        raise ConfigError("`optional` is for samples of whole files, not for rows or items. Leave it out.")
+    if not request.option:
+        check_split_names(source.split_names, request.listing.url)
+    if source.listing:
+        check_series(source.listing, request.skip)
+        if source.listing.left_out and not request.progress:  # the upload prints nothing then
+            log.warning(
+                "%s", visible(printable(f"In {source.listing.url}: {' '.join(source.listing.left_out)}"))
+            )
+    return source

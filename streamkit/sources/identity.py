@@ -62,3 +62,17 @@ def spell_rows(key: str, files: Mapping[str, File], rows: int) -> str:
 
 def spell_listing(files: Iterable[File]) -> str:
     return f"[{', '.join(map(_file, sorted(files)))}]"
+
+
+class _SpelledArray(np.ndarray):
+    """A table's row is known again by its values' `repr`, and numpy's own is slow and leaves values out."""
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{self.shape}{self.tobytes().hex()}"
+
+
+def spelled_in_full(value: Any) -> Any:
+    """A table's cell, with arrays that are hashed by all of their values."""
+    if isinstance(value, dict):
+        return {name: spelled_in_full(inner) for name, inner in value.items()}
+    return value.view(_SpelledArray) if isinstance(value, np.ndarray) else value

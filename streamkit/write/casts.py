@@ -9,6 +9,7 @@ import numpy as np
 from streamkit.errors import ConfigError, SampleError
 from streamkit.mds.arrays import as_numpy, is_ml_dtype, is_tensor, to_tensor
 from streamkit.mds.columns import MAX_DEPTH
+from streamkit.quoting import flag
 
 KINDS = ("float16", "uint8", "bytes")
 # k/255 and k*(1/255) differ in the last bits of a float32, and both are the pixel k.
@@ -114,7 +115,7 @@ class Casts:
             holds = "values up to 65504" if kind == "float16" else "0 to 255, or those divided by 255"
             raise SampleError(
                 f"{label} would lose data: {column!r} runs from {values.min():.6g} to {values.max():.6g}, "
-                f"and {kind} holds only {holds}. Leave out `--cast {column}={kind}`."
+                f"and {kind} holds only {holds}. Leave out `{flag('--cast', f'{column}={kind}')}`."
             )
         if isinstance(value, np.generic):
             return result[()]
@@ -155,6 +156,6 @@ def suggestions(samples: Sequence[Any], asked: Mapping[str, str]) -> list[str]:
             continue
         arrays = [_numbers(value) for value in values if _is_dense(value)]
         if arrays and _scale(arrays) and any(len(np.unique(array)) > 16 for array in arrays):
-            saving = f"`--cast {column}=uint8` stores them in 1/{first.itemsize} of the space"
+            saving = f"`{flag('--cast', f'{column}=uint8')}` stores them in 1/{first.itemsize} of the space"
             lines.append(f"The floats in {column} look like 8-bit images: {saving}, without loss.")
     return lines

@@ -7,6 +7,7 @@ import numpy as np
 
 from streamkit.errors import SampleError
 from streamkit.mds.columns import JsonValue
+from streamkit.mds.outlines import pack_counts, unpack_counts
 from streamkit.sources.base import cause_of
 
 #: Width and height.
@@ -69,44 +70,16 @@ def _points(values: list[Any], factors: tuple[float, ...]) -> list[Any]:
 def _scaled_rle(rle: dict[str, Any], factors: Factors) -> dict[str, Any]:
     """Runs of 0s and 1s in turn, column by column. Each new pixel takes the old one under its centre."""
     (height, width), packed = rle["size"], isinstance(rle["counts"], str)
-    counts = np.array(_unpack(rle["counts"]) if packed else rle["counts"], np.int64)
+    counts = np.array(unpack_counts(rle["counts"]) if packed else rle["counts"], np.int64)
     if counts.sum() != height * width or counts.min() < 0:
         raise ValueError(f"its run lengths do not add up to {height}x{width}")
     columns, rows = _centres(width, factors[0]), _centres(height, factors[1])
     inside = np.searchsorted(counts.cumsum(), (columns[:, None] * height + rows).ravel(), "right") % 2
     changes = np.flatnonzero(np.diff(inside, prepend=0))
     runs = np.diff(changes, prepend=0, append=len(inside)).tolist()
-    return rle | {"size": [len(rows), len(columns)], "counts": _pack(runs) if packed else runs}
+    return rle | {"size": [len(rows), len(columns)], "counts": pack_counts(runs) if packed else runs}
 
 
 def _centres(length: int, factor: float) -> np.ndarray:
     count = max(1, round(length * factor))
     return (2 * np.arange(count) + 1) * length // (2 * count)
-
-
-# In COCO's text form, each count from the fourth on is the difference from the one two before it. A count is
-# signed, and written five bits to a letter from "0" up, lowest first; a sixth bit says that more follow.
-
-
-def _unpack(text: str) -> list[int]:
-    counts: list[int] = []
-    value = bits = 0
-    for letter in text:
-        code = ord(letter) - ord("0")
-        value, bits = value | (code & 31) << bits, bits + 5
-        if not code & 32:
-            value -= 1 << bits if code & 16 else 0
-            counts.append(value + counts[-2] if len(counts) > 2 else value)
-            value = bits = 0
-    return counts
-
-
-def _pack(counts: list[int]) -> str:
-    letters = []
-    for place, count in enumerate(counts):
-        value = count - counts[place - 2] if place > 2 else count
-        while not -16 <= value < 16:
-            letters.append(chr(ord("0") + 32 + (value & 31)))
-            value >>= 5
-        letters.append(chr(ord("0") + (value & 31)))
-    return "".join(letters)

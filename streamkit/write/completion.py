@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 from streamkit.errors import ConfigError, OvertakenError, SampleError, StreamkitWarning
 from streamkit.mds.index import Index
 from streamkit.mds.schema import Shapes, merge_shapes
-from streamkit.sources.base import REPORT_NAME, Skip
+from streamkit.sources.base import Skip
+from streamkit.sources.files.listing import REPORT_NAME
 from streamkit.stores import Store
 from streamkit.write.cataloguing import continued_catalog
 from streamkit.write.journal import CompletedUpload, Journal, layout_of, version_of

@@ -1,12 +1,14 @@
 """`convert`: any source to a dataset, in parallel, and resumable."""
 
+import codecs
+import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal
 
 from streamkit.errors import ConfigError, SampleError
 from streamkit.mds.compression import check_compression
-from streamkit.sources.detect import open_source
+from streamkit.sources.detect import detect
 from streamkit.sources.files.open_files import close_open_files
 from streamkit.sources.objects.sequences import generators_kept
 from streamkit.sources.request import SourceRequest
@@ -32,6 +34,7 @@ def convert(
     rows: bool | None = None,
     coco: Location | None = None,
     table: Location | None = None,
+    encoding: str | None = None,
     optional: Collection[str] = (),
     split: str | Mapping[str, float] | None = None,
     shuffle: bool = True,
@@ -52,7 +55,7 @@ def convert(
     """Write `source` as a dataset at `dest`. Calling it again goes on from where it stopped.
 
     Args:
-        source: A folder, file or URL; anything with `len()` and `[i]`; a Hugging Face `Dataset` or
+        source: A folder, file, glob or URL; anything with `len()` and `[i]`; a Hugging Face `Dataset` or
             `DatasetDict`; or any other iterable, which is read once into a scratch file.
         dest: A folder or URL. Each split lands in `dest/<split>`.
         transform: Makes a sample from each item of a source that is not a path.
@@ -60,6 +63,7 @@ def convert(
         rows: Whether array or HDF5 files hold one sample per row.
         coco, table: The COCO file, or the CSV, TSV, JSON Lines, Parquet or Arrow file, that lists the
             samples.
+        encoding: Of tables and text files that are not in UTF-8, UTF-16 or UTF-32, such as `cp1252`.
         optional: Columns whose file a sample may lack. It then holds None there.
         split: Shares such as `{"train": 0.8, "val": 0.2}`. A sample's key decides where it goes. For
             Python items that is the item if it is text or a path, the `key` of a dict in a list with no
@@ -112,6 +116,9 @@ def convert(
     }
     if rules := parse_resize(resize):  # only then, since the options are part of an upload's identity
         options["resize"] = {column: str(rule) for column, rule in rules.items()}
+    if encoding is not None:
+        options["encoding"] = _known_encoding(encoding)
+    _check_layout(columns, {"coco": coco, "table": table})
     roots = [open_store(place, storage_options) for place in (dest, *as_list(mirrors))]
     raw = [column for column, kind in cast.items() if kind == "bytes"]
     request = SourceRequest(
@@ -121,7 +128,7 @@ def convert(
         rows,
         coco,
         table,
-        optional,
+        _column_names(optional),
         raw,
         shares or (),
         storage_options,
@@ -129,11 +136,13 @@ def convert(
         progress,
         dry_run,
         on_error == "skip",
+        encoding,
+        mode == "append",
     )
     with request.resources as resources:
         resources.callback(close_open_files)
         try:
-            upload = Upload(open_source(request), roots, mode, request.skip, progress, part is not None)
+            upload = Upload(detect(request), roots, mode, request.skip, progress, part is not None)
             del request  # with the layout, which is as large as the listing
             resources.enter_context(generators_kept())
             upload.prepare(options)
@@ -151,6 +160,35 @@ def convert(
     elif not dry_run:
         upload.publish()
     return upload.result()
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, TypeError):
+        raise ConfigError(f"encoding={name!r:.100} is not known. Give one such as 'cp1252'.") from None
+    return codecs.lookup(name).name
+
+
+def _check_layout(columns: Any, documents: Mapping[str, Any]) -> None:
+    patterns = {} if columns is None else columns
+    if not isinstance(patterns, Mapping) or not all(
+        text and isinstance(text, str) for pair in patterns.items() for text in pair
+    ):
+        raise ConfigError(
+            f"columns={columns!r:.100} is not understood. Give a dict of patterns by column, as in "
+            "{'image': 'images/{key}.png'}."
+        )
+    for name, place in documents.items():
+        if not isinstance(place, str | os.PathLike | None):
+            raise ConfigError(f"{name}={place!r:.100} is not understood. Give the file's path or URL.")
+
+
+def _column_names(optional: Any) -> list[str]:
+    names = [optional] if isinstance(optional, str) else optional or ()
+    if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
+        raise ConfigError(f"optional={optional!r:.100} is not understood. Give a list of columns' names.")
+    return list(names)
 
 
 def _parse_part(part: str | None) -> tuple[int, int]:

@@ -17,6 +17,7 @@ from streamkit.errors import ConfigError, SampleError, StreamkitWarning
 from streamkit.mds import pixels
 from streamkit.mds.images import ImageFile, is_one_frame, original_bytes
 from streamkit.mds.index import Index
+from streamkit.quoting import flag
 from streamkit.sources.base import cause_of
 from streamkit.sources.folders.likeness import looks_like_mask
 from streamkit.write.casts import columns_in, with_columns
@@ -194,7 +195,7 @@ def _warn_of_left_masks(rows: Sequence[Mapping[str, Any]], rules: Mapping[str, R
     for other, column in sorted(parted.items()):
         warnings.warn(
             f"{other} has the size of {column}, but is not resized with it, so their pixels will no longer "
-            f"line up. If they should, add `--resize {other}={rules[column].side}`.",
+            f"line up. If they should, add `{flag('--resize', f'{other}={rules[column].side}')}`.",
             StreamkitWarning,
             stacklevel=2,
         )

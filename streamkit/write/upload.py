@@ -9,8 +9,10 @@ from typing import Any
 from streamkit.errors import ConfigError, DatasetExistsError, SampleError, StoreError
 from streamkit.mds.shard import ShardBuilder
 from streamkit.progress import Bar, say
+from streamkit.quoting import flag
 from streamkit.sources.base import Skip, Source
 from streamkit.sources.chunks import ChunkedSource
+from streamkit.sources.files.names import printable
 from streamkit.stores import Store
 from streamkit.units import format_size
 from streamkit.write.completion import check_mirrored, publish_uploads
@@ -75,7 +77,8 @@ class Upload:
     def prepare(self, options: dict[str, Any]) -> None:
         """Divide the samples among the splits, learn their columns, and plan each split's jobs."""
         source = self.source
-        self.say(f"Found {source.description}.", *(f"  {note}" for note in source.notes))
+        notes = [*source.notes, *(source.listing.left_out if source.listing else ())]
+        self.say(f"Found {source.description}.", *(f"  {printable(note)}" for note in notes))
         broken = [skip for skips in source.broken.values() for skip in skips]
         if broken and not self.skip:
             more = f" {len(broken) - 1:,} more sample(s) are like it." if len(broken) > 1 else ""
@@ -227,7 +230,7 @@ class SplitUpload:
                 "Append with the same --cast, or write a new dataset."
             )
         if self.base and (theirs := self.base.metadata.get("resize", {})) != probe.resizer.recorded:
-            flags = " ".join(f"--resize {column}={rule}" for column, rule in theirs.items())
+            flags = " ".join(flag("--resize", f"{column}={rule}") for column, rule in theirs.items())
             raise ConfigError(
                 f"{self.url} was written with {flags or 'no --resize'}. Append with the same, or write a "
                 "new dataset."

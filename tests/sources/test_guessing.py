@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from streamkit.sources.folders.columns import Question
 from streamkit.sources.folders.guess import guess_layout
 from streamkit.sources.folders.patterns import group_files
+from streamkit.sources.question import Question
 from tests.sources.known_layouts import Sample, known_layout, same_samples, samples_of
 
 

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 import streamkit as sk
-from streamkit.sources import detect as registry
+from streamkit.sources import detect
 from streamkit.sources.chunks import Chunk, ChunkedSource, ChunkReader
-from streamkit.sources.request import SourceRequest
 from streamkit.write import pools
 from tests.support.uploads import contents, convert, samples
 
@@ -35,8 +34,7 @@ def reader(tmp_path, monkeypatch):
         chunks = [Chunk("", first, CHUNK, 16 * CHUNK, 1) for first in range(0, ROWS, CHUNK)]
         return ChunkedSource({"": chunks}, request.source)
 
-    registry.open_source(SourceRequest([0]))  # the other kinds register at the first call
-    monkeypatch.setattr(registry, "_kinds", [*registry._kinds, registry.SourceKind(open_numbers, "items", 0)])
+    monkeypatch.setattr(detect, "OPENERS", [(open_numbers, ["items"])])
     monkeypatch.setattr(pools, "_POOL_BYTES", 1)
     monkeypatch.setattr(pools, "_DEALT_ROWS", 4)
     return Numbers(tmp_path / "log")

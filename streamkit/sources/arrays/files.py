@@ -1,6 +1,5 @@
 """Rows of the arrays in a `.npy`, `.npz` or `.pt` file, without loading all of it."""
 
-import io
 import math
 import tempfile
 import zipfile
@@ -12,12 +11,14 @@ import numpy as np
 
 from streamkit import system
 from streamkit.mds.arrays import is_tensor
-from streamkit.sources.files.fetch import read_file
+from streamkit.sources.files.fetch import open_file
 from streamkit.sources.files.listing import File
 from streamkit.sources.files.names import extension
 from streamkit.sources.files.tensors import load_tensors
 from streamkit.sources.files.values import TENSORS
+from streamkit.sources.limits import check_sample
 from streamkit.stores import Store
+from streamkit.units import MB
 
 
 class NpyRows:
@@ -34,6 +35,7 @@ class NpyRows:
         self._stream, self._start = stream, stream.tell()
         if self._start + max(self.nbytes, *self.shape[:1], 0) > size:
             raise ValueError(f"it is too short for its stated shape {self.shape}")
+        check_sample(self.nbytes / max(1, *self.shape[:1], 1))
 
     def _values(self, first: int, count: int) -> np.ndarray:
         self._stream.seek(self._start + first * self.dtype.itemsize)
@@ -51,12 +53,6 @@ class NpyRows:
         return np.concatenate(columns).reshape((count, *rest), order="F")
 
 
-def _stream(store: Store, file: File) -> IO[bytes]:
-    if file.member:
-        return io.BytesIO(read_file(store, file))
-    return open(store.folder / file.name, "rb") if store.folder else store.open(file.name, file.size)
-
-
 def _mapped(path: Path) -> Any:
     return load_tensors(path, mmap=zipfile.is_zipfile(path))  # torch's older format cannot be mapped
 
@@ -65,7 +61,7 @@ def _tensors(store: Store, file: File, shapes_only: bool) -> Any:
     if store.folder and not file.member:
         return _mapped(store.folder / file.name)
     if file.member or shapes_only:
-        return load_tensors(_stream(store, file), map_location="meta" if shapes_only else "cpu")
+        return load_tensors(open_file(store, file, MB), map_location="meta" if shapes_only else "cpu")
     with tempfile.TemporaryDirectory(prefix="streamkit-", ignore_cleanup_errors=True) as folder:
         store.download(file.name, path := Path(folder, "rows.pt"), file.size, file.size)
         return _mapped(path) if system.DELETES_MAPPED else load_tensors(path)
@@ -81,7 +77,7 @@ class ArrayFile:
         if kind in TENSORS:
             self._flatten("", _tensors(store, file, shapes_only))
             return
-        self._stream = _stream(store, file)
+        self._stream = open_file(store, file, MB)
         try:
             if kind == "npy":
                 self.named[""] = NpyRows(self._stream, file.size)

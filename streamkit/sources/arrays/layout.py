@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from streamkit.sources.files.names import extension, mark_splits
 from streamkit.sources.files.values import ARRAYS
-from streamkit.sources.folders.columns import Question, flags, has_role, is_piece, name_columns, one_column
+from streamkit.sources.folders.columns import flags, has_role, is_piece, name_columns, one_column
 from streamkit.sources.folders.guess import guess_layout, single_files
 from streamkit.sources.folders.partners import MOST_COLUMNS
 from streamkit.sources.folders.patterns import MISSING, Layout, group_files
 from streamkit.sources.folders.rules import WHOLE_NAME, split_name
 from streamkit.sources.folders.survey import Survey
+from streamkit.sources.question import Question
 
 
 class ArrayOutline(NamedTuple):

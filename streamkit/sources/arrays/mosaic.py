@@ -11,7 +11,6 @@ from streamkit.mds.index import INDEX_NAME, parse_file
 from streamkit.mds.shard import ShardInfo
 from streamkit.sources.arrays.blocks import BlockSource
 from streamkit.sources.base import Source
-from streamkit.sources.detect import register
 from streamkit.sources.files.listing import Listing
 from streamkit.sources.files.names import text_hash
 from streamkit.sources.identity import spell_listing
@@ -19,7 +18,6 @@ from streamkit.sources.request import SourceRequest
 from streamkit.stores import Store
 
 
-@register()
 def open_mosaic(request: SourceRequest) -> Source | None:
     """None unless the files are one mosaic dataset, or one for each split."""
     listing = request.listing
@@ -27,8 +25,6 @@ def open_mosaic(request: SourceRequest) -> Source | None:
     indexes = sorted(n for n in names if n.rpartition("/")[2] == INDEX_NAME and n.count("/") <= 1)
     if listing.members or not indexes or not any(n.rpartition("/")[2].startswith("shard.") for n in listing):
         return None
-    if request.optional:
-        raise ConfigError("`optional` is for samples of whole files, not for mosaic's shards. Leave it out.")
     return MosaicSource(listing, [""] if INDEX_NAME in indexes else [n.partition("/")[0] for n in indexes])
 
 
@@ -57,7 +53,7 @@ class MosaicSource(BlockSource[MosaicShard]):
     def __init__(self, listing: Listing, folders: Sequence[str]) -> None:
         store = listing.store
         super().__init__({name: list(_shards(store.child(name) if name else store)) for name in folders})
-        self.store, self.reads = store, 2 * len(self.blocks)
+        self.store, self.listing, self.reads = store, listing, 2 * len(self.blocks)
         own = tuple(f"{name}/{start}".lstrip("/") for name in folders for start in (INDEX_NAME, "shard."))
         listing.leave_out(
             [n for n, name in enumerate(listing) if not name.startswith(own)], "beside the shards"

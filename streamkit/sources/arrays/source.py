@@ -1,10 +1,10 @@
 """Array files of many samples, cut along their first axis."""
 
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -12,15 +12,14 @@ from streamkit.errors import ConfigError, SampleError
 from streamkit.mds.arrays import is_tensor
 from streamkit.sources.arrays.blocks import BlockSource
 from streamkit.sources.arrays.files import ArrayFile, row_count
-from streamkit.sources.arrays.hdf5.file import HDF5
 from streamkit.sources.arrays.layout import ArrayOutline, guess_row_layout
-from streamkit.sources.base import Skip, Source, cause_of, is_skippable
-from streamkit.sources.detect import register
+from streamkit.sources.base import Skip, Source, reading
 from streamkit.sources.files.listing import File, Listing, where
 from streamkit.sources.files.names import extension, text_hash
 from streamkit.sources.files.open_files import open_files
 from streamkit.sources.files.source import FileSample
 from streamkit.sources.files.values import ARRAYS
+from streamkit.sources.folders.patterns import Layout
 from streamkit.sources.folders.source import FolderSource
 from streamkit.sources.identity import spell_rows
 from streamkit.sources.request import SourceRequest
@@ -29,14 +28,12 @@ from streamkit.threads import threaded
 from streamkit.units import MB
 
 
-@register("rows")
-def open_arrays(request: SourceRequest) -> Source | None:
-    listing = request.listing if request.rows else None
-    if listing is None or (listing.with_extension(*HDF5) and not listing.with_extension(*ARRAYS)):
-        return None
-    layout = request.given_layout() or guess_row_layout(
-        listing.data(), listing.url, listing.in_shards, partial(_outline, listing)
-    )
+def open_arrays(request: SourceRequest) -> Source:
+    listing = request.listing
+    if request.columns:
+        layout = cast(Layout, request.layout)
+    else:
+        layout = guess_row_layout(listing.data(), listing.url, listing.in_shards, partial(_outline, listing))
     return RowSource(FolderSource(request, layout))
 
 
@@ -65,7 +62,7 @@ class RowSource(BlockSource[ArrayBlock]):
                 "--rows takes no classes from folders. Give patterns without {label} with --column."
             )
         self.store, self.notes, self._spread = files.listing.store, files.notes, files.reader.spread
-        self.broken = files.broken
+        self.broken, self.listing = files.broken, files.listing
         splits: dict[str, list[ArrayBlock]] = {split: [] for split in files.splits}
         for split, indices in files.splits.items():
             samples = files.addresses(indices.tolist())
@@ -96,7 +93,7 @@ class RowSource(BlockSource[ArrayBlock]):
         samples: dict[int, dict[str, Any]] = {row: {} for row in rows}
         runs = [[row for _, row in run] for _, run in groupby(enumerate(rows), lambda at: at[1] - at[0])]
         for column, file in block.files.items():
-            try:
+            with reading(where(self.store, file)):
                 arrays = self._open(column, file)
                 for inner, array in arrays.named.items():
                     name = inner if inner and self._spread else f"{column}.{inner}" if inner else column
@@ -107,8 +104,6 @@ class RowSource(BlockSource[ArrayBlock]):
                             samples[row][name] = value
                 if self._is_seekable(file):
                     arrays.close()
-            except Exception as error:
-                raise self._unreadable(file, error) from None
         return list(samples.values())
 
     def _open(self, column: str, file: File) -> ArrayFile:
@@ -127,23 +122,18 @@ class RowSource(BlockSource[ArrayBlock]):
         kind = extension(file.name)
         return not file.member and (kind == "npy" or (kind != "npz" and self.store.folder is not None))
 
-    def _unreadable(self, file: File, error: Exception) -> SampleError:
-        if not is_skippable(error):
-            raise error
-        return SampleError(f"{where(self.store, file)} cannot be read: {cause_of(error)}.")
-
     def _measure(self, sample: FileSample) -> ArrayBlock | SampleError:
         key, files, counts, size = sample.key, sample.files, {}, 0
         for file in files.values():
             if extension(file.name) not in ARRAYS:
                 raise ConfigError(f"--rows cuts .npy, .npz and .pt files, but not {where(self.store, file)}.")
             try:
-                with closing(ArrayFile(self.store, file, shapes_only=True)) as arrays:
+                with reading(where(self.store, file)), closing(ArrayFile(self.store, file, True)) as arrays:
                     for inner, array in arrays.named.items():
                         counts[f"{inner} in {file.name}" if inner else file.name] = row_count(array)
                     size += sum(getattr(array, "nbytes", 0) for array in arrays.named.values()) or file.size
-            except Exception as error:
-                return self._unreadable(file, error)
+            except SampleError as error:
+                return error
         if len(set(counts.values())) != 1 or (rows := next(iter(counts.values()))) is None:
             listed = ", ".join(f"{name} has {'none' if n is None else n}" for name, n in counts.items())
             return SampleError(
@@ -163,14 +153,11 @@ class RowSource(BlockSource[ArrayBlock]):
 
 
 def _outline(listing: Listing, number: int) -> ArrayOutline | None:
-    try:
+    with suppress(SampleError), reading(""):  # reading its rows will say what is wrong
         with closing(ArrayFile(listing.store, listing.file(number), shapes_only=True)) as arrays:
             row_types = {
                 name: (str(getattr(array, "dtype", "")), tuple(getattr(array, "shape", ()))[1:])
                 for name, array in arrays.named.items()
             }
             return ArrayOutline(row_types, set(map(row_count, arrays.named.values())))
-    except Exception as error:
-        if not is_skippable(error):
-            raise
-        return None  # reading its rows will say what is wrong
+    return None

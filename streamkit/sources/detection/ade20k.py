@@ -5,16 +5,14 @@ from dataclasses import replace
 
 from streamkit.errors import ConfigError
 from streamkit.sources.base import Source
-from streamkit.sources.detect import register
-from streamkit.sources.files.text import document_text
+from streamkit.sources.documents.document import Document
 from streamkit.sources.folders.patterns import Layout
 from streamkit.sources.folders.source import FolderSource
-from streamkit.sources.request import Document, SourceRequest, read_documents
+from streamkit.sources.request import SourceRequest
 
 _CLASS_FILE = "objectInfo150.txt"
 
 
-@register()
 def open_ade20k(request: SourceRequest) -> Source | None:
     """The samples are those that the names alone give."""
     listing = request.listing
@@ -23,13 +21,13 @@ def open_ade20k(request: SourceRequest) -> Source | None:
         return None
     others = array("q", (number for number in layout.unmatched if number not in found))
     source = FolderSource(request, replace(layout, unmatched=others, description="ADE20K's images and masks"))
-    source.metadata = {"classes": _classes(*read_documents(listing, found))}
+    source.metadata = {"classes": _classes(*request.documents(found))}
     return source
 
 
 def _classes(document: Document) -> dict[str, str]:
     """Below its header, a line has a class's number in the masks, three counts and its name."""
-    lines = document_text(document.data, document.url).split("\n")
+    lines = document.text.split("\n")
     rows = [line.strip().split(maxsplit=4) for line in lines if line.strip()][1:]
     if not rows or not all(len(row) == 5 and row[0].isdecimal() for row in rows):
         raise ConfigError(

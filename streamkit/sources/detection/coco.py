@@ -2,41 +2,67 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from streamkit.errors import ConfigError
 from streamkit.mds.columns import JsonValue
+from streamkit.mds.outlines import box_around
+from streamkit.quoting import flag
+from streamkit.sources.accounting import check_left_out_tables
 from streamkit.sources.base import Source
-from streamkit.sources.detect import BY_ANNOTATIONS, register
 from streamkit.sources.detection.boxes import BoxReader, BoxSource, plain_id
-from streamkit.sources.documents.lookalikes import PathColumn
-from streamkit.sources.documents.records import AnnotatedSource, NotAnnotations, Record, parse_documents
-from streamkit.sources.files.names import common_folder
-from streamkit.sources.files.text import document_text
-from streamkit.sources.files.values import json_fault
-from streamkit.sources.request import Document, SourceRequest
+from streamkit.sources.documents.document import Document
+from streamkit.sources.documents.paths import WrittenPath
+from streamkit.sources.documents.records import Record, add_records
+from streamkit.sources.files.listing import Listing
+from streamkit.sources.files.names import base_name, common_folder, extension
+from streamkit.sources.request import MOST_DOCUMENTS, SourceRequest
 
+_SURELY_COCO = re.compile(r"\.coco\.json$|panoptic[^/]*\.json$")
 _MASK_FOLDER = re.compile(r"pan|mask|seg|label|ann|gt", re.I)
 
 
-@register("coco", BY_ANNOTATIONS)
 def open_coco(request: SourceRequest) -> Source | None:
-    parsed = parse_documents(request, ["json"], _parse)
-    return CocoSource(request, parsed) if parsed else None
+    listing, parsed = request.listing, {}
+    surely = request.documents(n for n in listing.search(rb"\.json") if _SURELY_COCO.search(listing[n]))
+    for document in request.chosen or request.spare_documents or surely[:MOST_DOCUMENTS]:
+        if request.option or (extension(document.name) == "json" and _looks_like_coco(document)):
+            coco = _parse(document)
+            if coco:
+                parsed[document] = coco
+            elif request.option:
+                raise ConfigError(
+                    f"{document.url} is not a COCO file: it has no list of `images`. Nor is it a list of "
+                    "records. Name another."
+                )
+    if not parsed:
+        return None
+    source = CocoSource(request, parsed)
+    check_left_out_tables(
+        request, flag("--coco", min(one.name for one in parsed) if len(parsed) == 1 else "*.json")
+    )
+    return source
 
 
-class CocoSource(AnnotatedSource, BoxSource):
+def _looks_like_coco(document: Document) -> bool:
+    """It is not parsed, so that a damaged file is refused and not passed over."""
+    return not document.format and not document.words().isdisjoint(("images", "annotations", "licenses"))
+
+
+class CocoSource(BoxSource):
     """The images of one COCO file, or of one for each split."""
 
-    description, option = "COCO annotations", "coco"
-    path_in_words: ClassVar[Mapping[str, str]] = {"image": "its file_name"}
-
     def __init__(self, request: SourceRequest, parsed: Mapping[Document, dict[str, Any]]) -> None:
-        records = {document: list(_records(coco, document.url)) for document, coco in parsed.items()}
-        super().__init__(request, BoxReader(request.listing.store, request.raw), records)
+        listing = request.listing
+        super().__init__(request, BoxReader(listing.store, request.raw), ["image", "mask"])
+        records = {
+            document.name: list(_records(coco, document, listing)) for document, coco in parsed.items()
+        }
+        self.description = f"COCO annotations in {', '.join(records)}"
+        add_records(self, request, records, "--coco")
         classes: dict[str, str] = {}
         for document, coco in parsed.items():
             for category in coco["categories"]:
@@ -48,29 +74,17 @@ class CocoSource(AnnotatedSource, BoxSource):
                     )
         self.metadata = {"classes": classes}
 
-    def _path_columns(
-        self, document: Document, records: Sequence[Record], bare: bool
-    ) -> dict[str, PathColumn]:
-        columns = super()._path_columns(document, records, bare)
-        if "mask" in columns:  # which may have their images' names
-            names = {path.rpartition("/")[2] for path in columns["mask"].written}
-            places = (name.rpartition("/") for name in self.listing)
-            folders = {f"{folder}/" for folder, _, base in places if base in names}
-            columns["image"].avoid, columns["mask"].avoid = _masks_and_others(document.name, folders)
-        return columns
 
-
-def _parse(document: Document) -> dict[str, Any]:
+def _parse(document: Document) -> dict[str, Any] | None:
+    """None for JSON of another kind."""
     try:
-        coco = json.loads(document_text(document.data, document.url))
+        coco = json.loads(document.text)
     except (json.JSONDecodeError, RecursionError) as error:
-        kind = (
-            ConfigError if re.search(rb'"(images|annotations|licenses)"', document.data) else NotAnnotations
-        )
-        fault = json_fault(error)
-        raise kind(f"{document.url} is not valid JSON: {fault}. Mend it, or export it again.") from None
+        raise ConfigError(
+            f"{document.url} is not valid JSON: {error}. Mend it, or export it again."
+        ) from None
     if not isinstance(coco, dict) or not isinstance(coco.get("images"), list):
-        raise NotAnnotations(f"{document.url} is not a COCO file: it has no list of `images`. Name another.")
+        return None
     for part in ("images", "annotations", "categories"):
         records = coco[part] = coco.get(part) or []
         if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
@@ -78,7 +92,8 @@ def _parse(document: Document) -> dict[str, Any]:
     return coco
 
 
-def _records(coco: dict[str, Any], url: str) -> Iterator[Record]:
+def _records(coco: dict[str, Any], document: Document, listing: Listing) -> Iterator[Record]:
+    url = document.url
     by_image: dict[str, list[dict[str, Any]]] = {plain_id(image.get("id")): [] for image in coco["images"]}
     if len(by_image) < len(coco["images"]):
         raise ConfigError(f"Some images in {url} share an id, or have none. Give each its own.")
@@ -88,11 +103,17 @@ def _records(coco: dict[str, Any], url: str) -> Iterator[Record]:
         else:
             which = f"Annotation {annotation.get('id')} in {url}"
             yield Record(which, owner, {}, {}, f"it is of the unlisted image {owner}")
-    panoptic = any(map(_mask_name, coco["annotations"]))
+    panoptic = {base_name(name) for name in map(_mask_name, coco["annotations"]) if name}
+    # Masks may have their images' names, so each is kept out of the other's folders.
+    places = (name.rpartition("/") for name in listing) if panoptic else ()
+    folders = {f"{folder}/" for folder, _, base in places if base in panoptic}
+    of_masks, of_images = _masks_and_others(document.name, folders) if panoptic else ((), ())
     for image in coco["images"]:
-        path, annotations = str(image.get("file_name") or ""), by_image[plain_id(image.get("id"))]
+        path = str(image.get("file_name") or image.get("coco_url") or "")  # LVIS has only the URL
+        annotations = by_image[plain_id(image.get("id"))]
+        paths = {"image": WrittenPath(path, document.name, avoid=of_masks)}
         masks = set(filter(None, map(_mask_name, annotations)))
-        record = Record(f"Image {image.get('id')} of {url}, {path}", path, {"image": path}, {})
+        record = Record(f"Image {image.get('id')} of {url}", path, paths, {})
         try:
             if len(masks) > 1:
                 raise ValueError("its annotations name several masks, where a panoptic file has one")
@@ -107,7 +128,8 @@ def _records(coco: dict[str, Any], url: str) -> Iterator[Record]:
             "info": JsonValue(image),
         }
         if masks:
-            yield record._replace(paths={"image": path, "mask": masks.pop()}, fields=fields)
+            mask = WrittenPath(masks.pop(), document.name, avoid=of_images)
+            yield record._replace(paths=paths | {"mask": mask}, fields=fields)
         else:
             yield record._replace(fields=fields | ({"mask": None} if panoptic else {}))
 
@@ -137,14 +159,16 @@ def _boxes(annotations: list[dict[str, Any]]) -> tuple[np.ndarray, np.ndarray]:
     """Raises ValueError, naming the annotation."""
     boxes, labels = [], []
     for annotation in annotations:
-        if (box := annotation.get("bbox")) in (None, []):  # captions have none
+        box, outline = annotation.get("bbox"), annotation.get("segmentation")
+        if not box and not outline:  # a caption, or a label for the whole image
             continue
         try:
+            box = box or box_around(outline)
             if not isinstance(box, list) or len(box) != 4 or not all(abs(float(n)) < 1e38 for n in box):
                 raise ValueError
             boxes.append([float(number) for number in box])
             labels.append(np.int64(int(plain_id(annotation.get("category_id")))))
-        except (ValueError, TypeError, OverflowError):
+        except (ValueError, TypeError, OverflowError, LookupError):
             raise ValueError(
                 f"annotation {annotation.get('id')} has the bbox {box!r:.60} and the category_id "
                 f"{annotation.get('category_id')!r:.30}, where four numbers and a whole number are needed"

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,8 @@ import numpy as np
 from streamkit.errors import ConfigError, SampleError
 from streamkit.mds.columns import JsonValue
 from streamkit.mds.index import Index
+from streamkit.mds.pixels import open_image
 from streamkit.sources.base import Skip, Source
-from streamkit.sources.detect import register
 from streamkit.sources.detection.boxes import BoxReader, BoxSource, box_columns
 from streamkit.sources.detection.voc_folders import (
     VocFiles,
@@ -21,17 +22,15 @@ from streamkit.sources.detection.voc_folders import (
     image_sets,
 )
 from streamkit.sources.detection.voc_xml import VocFile, looks_like_voc, parse_voc
-from streamkit.sources.detection.yolo import find_configs
 from streamkit.sources.documents.splits import FOLDER_NAME
 from streamkit.sources.files.fetch import read_all
 from streamkit.sources.files.listing import where
 from streamkit.sources.files.names import common_folder, extension, natural, printable, split_in
 from streamkit.sources.files.source import FileSample
-from streamkit.sources.files.text import document_text
 from streamkit.sources.files.values import IMAGES
 from streamkit.sources.folders.columns import optional_flags
 from streamkit.sources.folders.rules import split_name
-from streamkit.sources.request import SourceRequest, read_documents
+from streamkit.sources.request import SourceRequest
 
 #: In the order of their numbers in the challenge's masks, from 1.
 CHALLENGE_CLASSES = (
@@ -42,7 +41,6 @@ _CHALLENGE = re.compile(r"VOC20(?:0[7-9]|1[0-2])")
 _FILES_TRIED = 8
 
 
-@register()
 def open_voc(request: SourceRequest) -> Source | None:
     listing = request.listing
     xmls = listing.with_extension("xml")
@@ -53,8 +51,7 @@ def open_voc(request: SourceRequest) -> Source | None:
     else:
         tried = read_all(listing, xmls[:: len(xmls) // _FILES_TRIED + 1])
         is_voc = any(isinstance(data, bytes) and looks_like_voc(data) for _, data in tried)
-    # Those who convert to YOLO keep their XML files.
-    if not is_voc or find_configs(request) or not (images := listing.with_extension(*IMAGES)):
+    if not is_voc or not (images := listing.with_extension(*IMAGES)):
         return None
     return VocSource(request, images, xmls)
 
@@ -63,11 +60,14 @@ class VocReader(BoxReader):
     """Numbers the classes, which are known by name until the dataset that is appended to has been seen."""
 
     def annotate(self, sample: FileSample, built: dict[str, Any], image: bytes) -> dict[str, Any]:
-        if "annotations" not in built:
+        if built.get("annotations") is None:
             return built
         objects = [one | {"category_id": self.classes[one["name"]]} for one in built.pop("annotations").value]
         difficult = np.array([one["difficult"] for one in objects], bool)
-        return built | box_columns(objects, built.pop("info").value) | {"difficult": difficult}
+        info = built.pop("info").value
+        if {info.get("width"), info.get("height")} & {0, ""}:  # labelling tools write 0 for a size they lack
+            info = info | dict(zip(("width", "height"), open_image(image).size, strict=True))
+        return built | box_columns(objects, info) | {"difficult": difficult}
 
 
 class VocSource(BoxSource):
@@ -86,7 +86,7 @@ class VocSource(BoxSource):
         self._keeps_bare = "annotations" in request.optional
         self._parsed = dict(self._parse(xmls, request.progress))
         self._faults = self._match_by_filename()
-        for split, groups in (self._listed_splits() or self._folder_splits()).items():
+        for split, groups in (self._listed_splits(request) or self._folder_splits()).items():
             self._add_split(split, groups)
         self.finish()
         files = [file for n, file in self._parsed.items() if n in self.used and isinstance(file, VocFile)]
@@ -136,7 +136,7 @@ class VocSource(BoxSource):
         )
         return faults
 
-    def _listed_splits(self) -> dict[str, list[VocFiles]]:
+    def _listed_splits(self, request: SourceRequest) -> dict[str, list[VocFiles]]:
         """The splits that `ImageSets` gives. Those of several years are joined."""
         listing, splits = self.listing, defaultdict[str, list[VocFiles]](list)
         by_stem = defaultdict[str, list[VocFiles]](list)
@@ -144,7 +144,7 @@ class VocSource(BoxSource):
             by_stem[stem] += [group] if group.photos or group.xmls else []
         for root, tasks in image_sets({n: listing[n] for n in listing.with_extension("txt")}).items():
             numbers = [number for lists in tasks.values() for number in lists.values()]
-            texts = {one.name: document_text(one.data, one.url) for one in read_documents(listing, numbers)}
+            texts = {one.name: one.text for one in request.documents(numbers)}
             ids = {
                 task: {name: _ids(texts[listing[n]], by_stem) for name, n in lists.items()}
                 for task, lists in tasks.items()
@@ -177,17 +177,19 @@ class VocSource(BoxSource):
     def _add_split(self, split: str, groups: Sequence[VocFiles]) -> None:
         annotated = sum(bool(group.xmls) for group in groups)
         # The challenge withholds its test annotations, but for those of a few people's poses.
-        withheld = split_in(split).startswith("test") and 2 * annotated < len(groups)
-        if unannotated := (withheld or not self._parsed):
-            self.notes.append(f"The images{split and ' of '}{split} lack XML files, and so have no boxes.")
+        withheld = not self._parsed or (split_in(split).startswith("test") and 2 * annotated < len(groups))
+        if withheld:
+            self.notes.append(f"Most images{split and ' of '}{split} lack XML files, and so their boxes.")
         for group in groups:
             numbers = [*group.xmls, *group.photos, *group.masks.values()]
             key = self.listing[(group.photos + group.xmls)[0]]
-            if fault := self._fault(group, unannotated):
+            if fault := self._fault(group, withheld):
                 self.refuse(split, Skip(printable(key), f"{self._where(numbers[0])}: {fault}."), numbers)
                 continue
             fields: dict[str, Any] = {column: None for column in self._masks if column not in group.masks}
-            if not unannotated:
+            if withheld and not group.xmls:
+                fields |= dict.fromkeys((*self.ragged, "annotations", "info") if annotated else ())
+            else:
                 self.used.update(group.xmls)
                 file = (
                     self._parsed[group.xmls[0]]
@@ -198,15 +200,19 @@ class VocSource(BoxSource):
                 fields |= {"annotations": JsonValue(file.objects), "info": JsonValue(file.info)}
             self.add(split, key, {"image": group.photos[0], **group.masks}, fields)
 
-    def _fault(self, group: VocFiles, unannotated: bool) -> str | None:
+    def unusual(self, indices: np.ndarray) -> Iterator[int]:
+        yield from super().unusual(indices)
+        yield from islice((i for i in map(int, indices) if self.sample(i).fields.get("annotations")), 1)
+
+    def _fault(self, group: VocFiles, withheld: bool) -> str | None:
         for rivals in (group.photos, group.xmls):
             if len(rivals) > 1:
                 return (
                     f"{' and '.join(self.listing[n] for n in rivals[:2])} would be one sample's. Remove one"
                 )
-        if not group.xmls or (unannotated and group.photos):
+        if not group.xmls:
             offer = f"To keep such images, with no boxes, add {optional_flags(['annotations'])}"
-            return None if unannotated or self._keeps_bare else f"it has no XML file. {offer}"
+            return None if withheld or self._keeps_bare else f"it has no XML file. {offer}"
         file = self._parsed[group.xmls[0]]
         if isinstance(file, VocFile):
             return self._faults.get(group.xmls[0])

@@ -11,52 +11,58 @@ from typing import Any
 from streamkit.errors import ConfigError, SampleError
 from streamkit.mds.pixels import open_image
 from streamkit.sources.base import Skip, Source, cause_of
-from streamkit.sources.detect import register
 from streamkit.sources.detection.boxes import SIDEWAYS, BoxReader, BoxSource, box_columns, orientation_of
 from streamkit.sources.detection.yolo_files import YoloConfig, parse_config, parse_labels
+from streamkit.sources.documents.document import Document
 from streamkit.sources.files.listing import where
-from streamkit.sources.files.names import extension, is_paperwork, printable, split_in
+from streamkit.sources.files.names import bare_name, extension, is_paperwork, printable, split_in
 from streamkit.sources.files.source import FileSample
-from streamkit.sources.files.text import document_text
 from streamkit.sources.files.values import IMAGES
 from streamkit.sources.folders.rules import split_name
-from streamkit.sources.request import MOST_DOCUMENTS, YAML, Document, SourceRequest, read_documents
+from streamkit.sources.question import Question
+from streamkit.sources.request import MOST_DOCUMENTS, YAML, SourceRequest
 from streamkit.units import MB
 
 _USUAL_NAMES = ("data", "dataset")
 
 
-@register()
 def open_yolo(request: SourceRequest) -> Source | None:
-    configs = find_configs(request)
+    if request.named and extension(request.named[0].name) not in YAML:
+        return None
+    configs = _find_configs(request)
     if len(configs) > 1:
         raise ConfigError(
             f"{', '.join(document.name for document in configs)} in {request.listing.url} each describe a "
             "YOLO dataset. Give the one that you mean as the source."
         )
-    if request.config and not configs:
+    if request.named and not configs:
         raise ConfigError(
-            f"{request.listing.store.url_of(request.config)} is not a YOLO dataset's YAML file, which has "
+            f"{request.named[0].url} is not a YOLO dataset's YAML file, which has "
             "`names` and `train`. Add those, or give a folder as the source."
         )
     return YoloSource(request, *configs.popitem()) if configs else None
 
 
-def find_configs(request: SourceRequest) -> dict[Document, YoloConfig]:
+def _find_configs(request: SourceRequest) -> dict[Document, YoloConfig]:
     """The YAML file that the user named; or else the datasets' files, with `data.yaml` before any other."""
     listing = request.listing
-    numbers = [n for n in listing.with_extension(*YAML) if request.config in ("", listing[n])]
-    usual = [n for n in numbers if split_name(listing[n])[1].lower() in _USUAL_NAMES]
-    for likely in (usual, numbers):
-        small = [number for number in likely if listing.sizes[number] <= MB]
+    small = [number for number in listing.with_extension(*YAML) if listing.sizes[number] <= MB]
+    documents = request.named or request.documents(small)
+    usual = [document for document in documents if bare_name(document.name).lower() in _USUAL_NAMES]
+    if not (documents and (request.named or listing.with_extension(*IMAGES))):
+        return {}
+    for likely in (usual, documents if len(documents) <= MOST_DOCUMENTS else []):
         found = {}
-        for document in read_documents(listing, small) if len(small) <= MOST_DOCUMENTS else ():
-            if not re.search(rb"\b(?:names|nc)\W?\s*:", document.data.replace(b"\0", b"")):
-                continue
-            if config := parse_config(document_text(document.data, document.url), document.url):
+        for document in likely:
+            if document.words() & {"names", "nc"} and (config := parse_config(document.text, document.url)):
                 found[document] = config
-        if found and (request.config or listing.with_extension(*IMAGES)):
+        if found:
             return found
+    if usual and listing.with_extension("txt") and list(listing.search(b"labels/")):
+        raise ConfigError(
+            f"{usual[0].url} does not have `names` and `train`, so the label files would be stored as text. "
+            "Add those; or, if that is what you want, remove the file."
+        )
     return {}
 
 
@@ -94,9 +100,11 @@ class YoloSource(BoxSource):
         self.description, self.optional = f"YOLO labels with {document.name}", ()
         self.metadata = {"classes": {str(number): name for number, name in config.classes.items()}}
         self._images = {listing[number]: number for number in listing.with_extension(*IMAGES)}
+        self._keeps_bare = "labels" in request.optional
         self._names = list(self._images)
         self._texts = {listing[number]: number for number in listing.with_extension("txt")}
         self._labels = {name[:-4].lower(): number for name, number in self._texts.items()}
+        self._documents = request.documents
         self._label_folders: dict[str, str] = {}
         absent: list[str] = []
         splits: dict[str, list[str]] = {}
@@ -127,6 +135,11 @@ class YoloSource(BoxSource):
 
     def _find(self, split: str, place: str, root: str, near: str) -> list[str] | None:
         """The images in a folder or in a list; None if that is not there."""
+        if extension(place) in IMAGES:
+            image = _resolve(place, root, near, self._images.__contains__)
+            if image is None:
+                self.refuse(split, Skip(place, f"The split {split} lists {place}, but it is missing."))
+            return [image] if image else []
         if extension(place) != "txt":
             folder = _resolve(place, root, near, lambda name: any(islice(self._below(name), 1)))
             if folder is None:
@@ -136,9 +149,9 @@ class YoloSource(BoxSource):
             return images
         if (name := _resolve(place, root, near, self._texts.__contains__)) is None:
             return None
-        (document,), images = read_documents(self.listing, [self._texts[name]]), []
+        (document,), images = self._documents([self._texts[name]]), []
         self.used.add(self._texts[name])
-        for line in filter(None, map(str.strip, document_text(document.data, document.url).split("\n"))):
+        for line in filter(None, map(str.strip, document.text.split("\n"))):
             if image := _resolve(line, "", split_name(name)[0], self._images.__contains__):
                 images.append(image)
             else:
@@ -156,7 +169,13 @@ class YoloSource(BoxSource):
     def _add_split(self, split: str, images: Sequence[str]) -> None:
         labels = list(map(self._label_of, images))
         lacking = labels.count(None)
-        unlabelled = lacking == len(images) and split.startswith("test")
+        unlabelled = 0 < lacking == len(images) and not self._keeps_bare
+        if unlabelled and not split.startswith("test"):
+            raise Question(
+                f"No image of the split {split} in {self.listing.url} has a label file, such as "
+                f"{_label_name(images[0])}.txt. Copy them there.",
+                {"If the images are all backgrounds,": "--optional labels"},
+            )
         if lacking:
             what = "so the split has no boxes" if unlabelled else "and are backgrounds, with no boxes"
             self.notes.append(f"{lacking:,} of {len(images):,} images in {split} have no label file, {what}.")

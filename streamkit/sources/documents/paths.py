@@ -1,54 +1,70 @@
-"""From a path as somebody wrote it in a table to the file that it could mean."""
+"""From the paths that somebody wrote in a document to the files that they mean."""
 
 import posixpath
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import permutations
 from typing import NamedTuple
 
 from streamkit.sources.files.names import SPLIT_NAMES, extension, loosely, split_in
 
 Parts = tuple[str, ...]
+
 #: How the reason starts when a path's file is not there, as opposed to being in doubt.
 ABSENT = "is not in"
-
 _ABSOLUTE = re.compile(r"\s*(?:[/\\~]|\w+:[/\\])")
+_TOP = ("/",)
+_MOST_RIVALS = 64
 
 
-@lru_cache(256)
 def _parts(path: str) -> Parts:
-    path = posixpath.normpath(unicodedata.normalize("NFKC", path.strip().replace("\\", "/")))
+    """In lower case, and however its accents and slashes were typed."""
+    path = posixpath.normpath(unicodedata.normalize("NFKC", path.strip().replace("\\", "/")).casefold())
     return tuple(part for part in path.split("/") if part not in ("", "."))
 
 
-@lru_cache(256)
-def _folded(parts: Parts) -> Parts:
-    return tuple(part.casefold() for part in parts)
-
-
 @lru_cache(4096)
-def split_kind(*parts: str) -> str:
+def _split_kind(*parts: str) -> str:
     """The last split that a path mentions, the same for `val` and `valid`."""
     return split_in("/".join(parts))[:3]
 
 
-class PathMatch(NamedTuple):
-    """A path and a file that end alike. All folders are in lower case."""
+class WrittenPath(NamedTuple):
+    """A path in a document. A `bare` one may lack its extension, and none leads into the folders `avoid`."""
 
-    number: int
-    #: The folders that only the path has; the first is "/" if it is absolute.
-    written: Parts
-    #: The folders that only the file has.
-    actual: Parts
-    shared: Parts
-    name: str
+    path: str
+    document: str
+    bare: bool = False
+    avoid: tuple[str, ...] = ()
+
+
+class Match(NamedTuple):
+    """How well a path and a file agree. The fields that decide between two matches come first."""
+
     #: Whether the path leads to the file as it stands, from its document or from the top of the source.
     exact: bool
-    #: How much the file's place has to do with the document's.
-    closeness: tuple[int, ...]
-    #: Whether the name agrees in case and padding too.
-    same_name: bool
+    #: The folders that both end with.
+    shared: int
+    #: Whether the file lies in the document's split, and in how many folders that the document's name has.
+    affinity: tuple[bool, int]
+    same_spelling: bool
+    number: int
+    #: The path's folders. The first is "/" if it is absolute.
+    folders: Parts
+    #: The split that the file lies in, if neither the path nor its document mention that.
+    other_split: str
+
+    @property
+    def fit(self) -> tuple[object, ...]:
+        return self[:4]
+
+    @property
+    def foreign(self) -> Parts:
+        """The folders that only the path has."""
+        return self.folders[: len(self.folders) - self.shared]
 
 
 class FileFinder:
@@ -58,101 +74,116 @@ class FileFinder:
         self.names, self.place = names, place
         self._by_name: dict[str, list[int]] = {}
         self._by_stem: dict[str, list[int]] = {}
-        self._by_folder: dict[tuple[str, bool, Parts], dict[str, list[int]]] = {}
-        self._best: dict[tuple[str, bool, Parts, str], list[int]] = {}
-        places = set()
+        self._endings: dict[tuple[int, int], dict[Parts, list[int]]] = {}
         for number, name in enumerate(names):
-            base = _parts(name.casefold())[-1]
+            base = _parts(name)[-1]
             self._by_name.setdefault(base, []).append(number)
-            if kind := extension(base):
-                self._by_stem.setdefault(loosely(base.rpartition(".")[0]), []).append(number)
-            places.add((name.rpartition("/")[0], kind))
-        trails = [(_folded(_parts(folder)), kind) for folder, kind in places]
-        #: The names of the folders that have files directly in them.
-        self.folders = {trail[-1] for trail, _ in trails if trail}
-        #: Each folder's name, with each extension that occurs below it.
-        self.kinds = {(folder, kind) for trail, kind in trails for folder in trail}
-        self.splits = {split_kind(*trail) for trail, _ in trails} - {""}
+            stem = base.rpartition(".")[0]
+            # A cell such as `train` has the stem of a table only by chance.
+            if extension(base) and stem not in SPLIT_NAMES:
+                self._by_stem.setdefault(loosely(stem), []).append(number)
+        self._splits = set(map(_split_kind, {name.rpartition("/")[0] for name in names}))
+
+    def _named(self, path: str, bare: bool) -> list[int]:
+        name = "".join(_parts(path)[-1:])
+        return self._by_name.get(name) or (self._by_stem.get(loosely(name), []) if bare else [])
 
     def knows(self, path: str, bare: bool = False) -> bool:
-        """Whether any file has this name; with `bare`, this name and an extension."""
-        name = "".join(_parts(path.casefold())[-1:])
-        return loosely(name) in self._by_stem if bare else name in self._by_name
+        """Whether any file has this name; with `bare`, also if an extension must be added."""
+        return bool(self._named(path, bare))
 
-    def _folders_of(self, number: int) -> Parts:
-        return _folded(_parts(self.names[number])[:-1])
+    def _by_ending(self, numbers: list[int]) -> dict[Parts, list[int]]:
+        """Files of one name, by each run of folders that they end in. Thousands can share a name."""
+        key = numbers[0], len(numbers)
+        if key not in self._endings:
+            endings = self._endings[key] = defaultdict(list)
+            for number in numbers:
+                folders = _TOP + _parts(self.names[number])[:-1]
+                for start in range(len(folders) + 1):
+                    endings[folders[start:]].append(number)
+        return self._endings[key] if len(numbers) > 1 else self._endings.pop(key)
 
-    def _narrow(self, found: list[int], name: str, stems: bool, folders: Parts) -> tuple[list[int], Parts]:
-        """Those of `found` whose folders end most like `folders`, and that end."""
-        shared: Parts = ()
-        for folder in reversed(folders):
-            # Kept, since thousands of files can share one name.
-            if (groups := self._by_folder.get((name, stems, shared))) is None:
-                groups = {}
-                for number in found:
-                    above = self._folders_of(number)[::-1][len(shared) :]
-                    groups.setdefault(above[0] if above else "", []).append(number)
-                if len(found) > 8:
-                    self._by_folder[name, stems, shared] = groups
-            if folder not in groups:
-                break
-            found, shared = groups[folder], (folder, *shared)
-        return found, shared
-
-    def find(self, path: str, near: str, bare: bool = False, avoid: Parts = ()) -> PathMatch | str:
-        """The likeliest file, or what is wrong. `near` is the name of the file that gives the path.
-
-        Files in the folders `avoid` are not taken.
-        """
-        given = _parts(path)
-        if not given:
-            return "is empty"
-        name, folders = given[-1].casefold(), _folded(given[:-1])
-        found = self._by_name.get(name)
-        if stems := (bare and not found):
-            found = self._by_stem.get(loosely(name))
-        if found and avoid:
-            found, name = [n for n in found if not self.names[n].startswith(avoid)], f"{avoid}{name}"
-        if not found:
-            return f"{ABSENT} {self.place}"
-        found, shared = self._narrow(found, name, stems, folders)
-        written = ("/",) * bool(_ABSOLUTE.match(path)) + folders[: len(folders) - len(shared)]
-        beside = _parts("/".join((posixpath.dirname(near) or ".", *given)))[:-1]
-
-        def match(number: int) -> PathMatch:
-            whole = _parts(self.names[number])
-            own, base = _folded(whole[:-1]), whole[-1].rpartition(".")[0] if stems else whole[-1]
-            actual = own[: len(own) - len(shared)]
-            closeness = (own == _folded(beside), *_affinity(actual, near), own == folders)
-            exact = bool(closeness[0] or closeness[-1])
-            return PathMatch(number, written, actual, shared, given[-1], exact, closeness, base == given[-1])
-
-        def rank(found: PathMatch) -> tuple[object, ...]:
-            same_case = _parts(self.names[found.number])[:-1] in (beside, given[:-1])
-            return found.closeness, same_case, found.same_name
-
-        if len(found) == 1:
-            return match(found[0])
-        # Of a crowd only the closest few matter, which saves ranking it again for each missing file.
-        crowd = (f"{avoid}{given[-1]}", stems, shared, near)
-        if len(found) > 8 and written not in ((), ("/",)) and ".." not in written:
-            if crowd not in self._best:
-                self._best[crowd] = sorted(found, key=lambda number: rank(match(number)))[-2:]
-            found = self._best[crowd]
-        *_, second, best = sorted(map(match, found), key=rank)
-        if rank(second) == rank(best):
-            names = sorted(self.names[each.number] for each in (best, second))
+    def _match(self, written: WrittenPath) -> Match | str:
+        """The likeliest file, or what is wrong."""
+        path, document, bare, avoid = written
+        numbers = self._named(path, bare)
+        if avoid:
+            numbers = [number for number in numbers if not self.names[number].startswith(avoid)]
+        if not numbers:
+            return f"{ABSENT} {self.place}" if path.strip() else "is empty"
+        endings, folders = self._by_ending(numbers), _parts(path)[:-1]
+        beside = _parts(f"{posixpath.dirname(document)}/{'/'.join(folders)}/name")[:-1]
+        tried = (_TOP + beside, _TOP + folders, *(folders[start:] for start in range(len(folders) + 1)))
+        ending = next(ending for ending in tried if ending in endings)
+        shared, matches = min(len(ending), len(folders)), []
+        for number in endings[ending][:_MOST_RIVALS]:
+            name = self.names[number]
+            own = _parts(name)[:-1]
+            split = _split_kind(*own[: len(own) - shared])
+            matches.append(
+                Match(
+                    ending[:1] == _TOP,
+                    shared,
+                    _affinity(own, document),
+                    path.replace("\\", "/").rpartition("/")[2] in name,
+                    number,
+                    _TOP * bool(_ABSOLUTE.match(path)) + folders,
+                    "" if split in (_split_kind(document), _split_kind(*folders)) else split,
+                )
+            )
+        best, *others = sorted(matches, reverse=True)
+        if others and (others[0].fit == best.fit or len(matches) == _MOST_RIVALS):
+            names = sorted(self.names[match.number] for match in (best, others[0]))
             return f"could be {names[0]} or {names[1]}; write more of its path"
         return best
 
+    def resolve(self, paths: Sequence[WrittenPath]) -> dict[WrittenPath, int | str]:
+        """Each path's file, or what is wrong. A missing file is not replaced by one that has its name."""
+        found = {written: self._match(written) for written in dict.fromkeys(paths)}
+        matches = {written: match for written, match in found.items() if isinstance(match, Match)}
+        for check in (self._strays, _contested):
+            for written, reason in list(check(matches)):
+                other = self.names[matches.pop(written).number]
+                found[written] = (
+                    f"{ABSENT} {self.place} ({other} is not taken for it, since {reason}; if that is the file, "
+                    "write its path so)"
+                )
+        return {path: match if isinstance(match, str) else match.number for path, match in found.items()}
+
+    def _strays(self, matches: Mapping[WrittenPath, Match]) -> Iterator[tuple[WrittenPath, str]]:
+        """The paths whose file does not lie where their document says that it would."""
+        # Where these written folders are in the source is known, and so is the place of all below them.
+        anchors = {(w.document, match.foreign) for w, match in matches.items() if match.exact or match.shared}
+        for written, match in matches.items():
+            foreign, split = match.foreign, _split_kind(written.document)
+            above = (foreign[:n] for n in range(foreign[:1] == _TOP, len(foreign)))
+            if match.exact:
+                continue
+            if any((written.document, folders) in anchors for folders in above):
+                yield written, "the other paths lead elsewhere"
+            elif match.other_split and (_split_kind(*foreign[-1:]) or (split and split in self._splits)):
+                yield written, "it is in another split"
+
+
+def _contested(matches: Mapping[WrittenPath, Match]) -> Iterator[tuple[WrittenPath, str]]:
+    """Of different paths that lead to one file, those that fit it no better than another does."""
+    claims = defaultdict(list)
+    for written, match in matches.items():
+        claims[match.number].append((written, match))
+    for rivals in claims.values():
+        for (written, ours), (other, theirs) in permutations(rivals[:_MOST_RIVALS], 2):
+            # One row can give a file's name, its path and the URL that it came from.
+            agree = all(
+                a == b for a, b in zip(reversed(ours.folders), reversed(theirs.folders), strict=False)
+            )
+            elsewhere = not ours.exact and not agree and "://" not in written.path
+            worse = (ours.other_split and not theirs.other_split) or ours.same_spelling < theirs.same_spelling
+            if (elsewhere or worse) and ours.fit <= theirs.fit and written in matches:
+                yield written, f"{other.path} in {other.document} leads to it too"
+
 
 @lru_cache(4096)
-def _affinity(folders: Parts, near: str) -> tuple[bool, int]:
+def _affinity(folders: Parts, document: str) -> tuple[bool, int]:
     """`instances_val.json` lists `val2017/1.jpg` as `1.jpg`, and `rome.csv` does so for `rome/1.jpg`."""
-    split, words = split_kind(near), near.casefold().rpartition(".")[0]
-    named = {
-        folder
-        for folder in folders
-        if re.search(rf"(?<![^\W_]){re.escape(folder)}(?![^\W_])", words) and folder not in SPLIT_NAMES
-    }
-    return bool(split) and split in map(split_kind, folders), len(named)
+    split, words = _split_kind(document), set(re.split(r"[\W_]+", document.casefold())) - set(SPLIT_NAMES)
+    return bool(split) and split in map(_split_kind, folders), len(words.intersection(folders))

@@ -2,11 +2,11 @@
 
 import os
 import re
-import shlex
 from collections.abc import Sequence
 
+from streamkit.quoting import flag
 from streamkit.sources.files.names import split_in
-from streamkit.sources.folders.columns import Question
+from streamkit.sources.question import Question
 
 FOLDER_NAME = re.compile(r"\w[\w.-]{0,63}")
 _PIECE = re.compile(r"(?i:shard|part|chunk|batch|block)?[\d_.-]+")
@@ -38,9 +38,9 @@ def name_splits(documents: Sequence[str], option: str, asked: bool, alike: bool)
     aim = "If they are pieces of one," if pieces else "If each is a split,"
     raise Question(
         f"Several files list samples ({', '.join(documents[:5])}), and they are not one for each split. "
-        f"Choose with --{option} NAME, as in --{option} {shlex.quote(documents[0])}; a * in the name can "
+        f"Choose with {option} NAME, as in {flag(option, documents[0])}; a * in the name can "
         "match one for each split.",
-        {aim: f"--{option} {shlex.quote(f'{before}*{after}')}"} if possible or pieces else {},
+        {aim: flag(option, f"{before}*{after}")} if possible or pieces else {},
     )
 
 

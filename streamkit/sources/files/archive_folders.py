@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from streamkit.sources.files.names import is_junk, is_paperwork, text_hash
+from streamkit.sources.files.names import ARCHIVE, is_junk, is_paperwork, text_hash
 from streamkit.sources.folders.columns import is_piece
 
-ARCHIVE = re.compile(r"\.(zip|tar|tar\.gz|tgz|tar\.bz2|tbz2|tar\.xz|txz)$", re.I)
 # Longer numbers are names, such as those of ImageNet's classes.
 _COUNTER = re.compile(r"[-_. ]*(?<!\d)\d{1,6}(?:[-_]of[-_]\d+)?$")
 

@@ -14,15 +14,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
 
-from streamkit.errors import DataError, SampleError, StoreError, StreamkitError
+from streamkit.errors import ConfigError, DataError, SampleError, StoreError, StreamkitError
 from streamkit.sources.files.listing import File, Member, where
+from streamkit.sources.files.names import is_junk
 from streamkit.sources.files.open_files import open_files
+from streamkit.sources.limits import LARGEST_SAMPLE, TooLarge, check_growth
 from streamkit.stores import Store
-from streamkit.units import GB, KB, MB, format_size
+from streamkit.units import KB, MB, format_size
 
 _STREAMS: dict[str, Callable[[IO[bytes]], Any]] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, struct.error, EOFError, OSError)
-_LARGEST_MEMBER = 4 * GB
 _CURSORS = 8
 _GAP, _LONGEST_READ = 256 * KB, 64 * MB
 
@@ -49,6 +50,8 @@ def _reading(url: str) -> Iterator[None]:
         yield
     except StreamkitError:
         raise
+    except TooLarge as error:
+        raise DataError(f"The archive {url} cannot be read: {error}.") from None
     except (*_DAMAGE, NotImplementedError, ValueError) as error:
         # gzip and bz2 report damage as an OSError without a number, and a wrong offset gives EINVAL.
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
@@ -64,10 +67,16 @@ def list_members(store: Store, archive: File) -> list[tuple[str, int, Member]]:
     with _reading(url), store.open(archive.name, archive.size) as file:
         lister = _zip_members if archive.name.lower().endswith(".zip") else _tar_members
         found = [(_safe_name(name, url), size, member) for name, size, member in lister(file, archive)]
-    for name, size, _ in found:
-        if size >= _LARGEST_MEMBER:
+    members: dict[str, tuple[str, int, Member]] = {}
+    for name, size, member in found:
+        if size >= LARGEST_SAMPLE:
             raise DataError(f"{name} in {url} takes {format_size(size)}; the limit is 4GB. Unpack it first.")
-    return list({name: (name, size, member) for name, size, member in found}.values())  # the last one stands
+        if members.setdefault(name, (name, size, member))[2] != member and not is_junk(name):
+            raise ConfigError(
+                f"{name} is in {url} twice, so one would be lost. Make the archive again with a name for each; "
+                "or unpack it, which keeps the last."
+            )
+    return list(members.values())
 
 
 def _safe_name(name: str, url: str) -> str:
@@ -85,6 +94,7 @@ def _zip_members(file: IO[bytes], archive: File) -> Iterator[tuple[str, int, Mem
     with opened:
         infos = sorted(opened.infolist(), key=lambda info: info.header_offset)
         ends = [info.header_offset for info in infos[1:]] + [opened.start_dir]
+    check_growth(sum(info.file_size for info in infos), archive.size)
     for info, end in zip(infos, ends, strict=False):
         if info.flag_bits & 1:
             raise DataError(f"{info.filename} in {archive.name} is encrypted. Unpack the archive first.")
@@ -110,6 +120,7 @@ def _tar_members(file: IO[bytes], archive: File) -> Iterator[tuple[str, int, Mem
                 place = places.get(posixpath.normpath(posixpath.join(folder, info.linkname)), nowhere)
             else:
                 continue
+            check_growth(place.end, archive.size)
             places[posixpath.normpath(info.name)] = place
             yield info.name, place.end - place.start, place
         # tarfile takes a missing or damaged header for the end, where a whole archive has only zeros.

@@ -10,6 +10,7 @@ from streamkit.progress import Bar
 from streamkit.sources.base import is_skippable, single
 from streamkit.sources.files.archives import read_members
 from streamkit.sources.files.listing import File, Listing
+from streamkit.sources.limits import LARGEST_SAMPLE
 from streamkit.stores import Store
 from streamkit.threads import threaded
 
@@ -17,6 +18,8 @@ _FILES_AT_ONCE = 4096
 
 
 def _read_loose(store: Store, file: File) -> bytes | SampleError:
+    if file.size >= LARGEST_SAMPLE:
+        return SampleError(f"{store.url_of(file.name)} is over a sample's limit of 4GB. Cut it into pieces.")
     try:
         data = store.read(file.name, file.size)
     except (StoreError, DataError) as error:

@@ -13,7 +13,7 @@ from streamkit.sources.request import SourceRequest
 
 
 class ListedSource(FileSource):
-    """Samples that a subclass gives one by one to `add` or `refuse`, before it calls `finish`."""
+    """Samples that are given one by one to `add` or `refuse`, before `finish`."""
 
     def __init__(self, request: SourceRequest, reader: FileReader, columns: Collection[str]) -> None:
         super().__init__(request, reader, columns)

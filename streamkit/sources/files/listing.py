@@ -12,11 +12,11 @@ from urllib.parse import unquote
 from streamkit.errors import ConfigError, NotFoundError
 from streamkit.mds.index import CATALOG_NAME, INDEX_NAME
 from streamkit.progress import Bar
-from streamkit.sources.base import REPORT_NAME
 from streamkit.sources.files.names import SPLIT_NAMES, extension, is_junk, is_paperwork, text_hash
 from streamkit.stores import Entry, Location, Options, Store, open_store
 from streamkit.stores.local import LocalStore
 
+REPORT_NAME = "skipped.jsonl"
 _SHARD = re.compile(r"shard\.[\w.]+\.mds(?:\.\w+)?")
 
 
@@ -54,18 +54,16 @@ class Listing(Sequence[str]):
         self.sidecars = range(0)
         #: For the user, even without `progress`: which files are in no sample, or may be misread.
         self.left_out: list[str] = []
-        self.junk_count, self.junk_example = 0, ""
-        #: The hidden files that show a Zarr store.
-        self.zarr_markers: list[str] = []
+        #: The numbers of the files that are in no sample, and the names of hidden and system files.
+        self.unused = array("q")
+        self.junk: list[str] = []
         self._names = bytearray()
         self._ends = array("q", [0])
         self._versions = array("Q")
 
     def add(self, name: str, size: int, version: str, member: Member | None = None) -> None:
         if is_junk(name):
-            self.junk_count, self.junk_example = self.junk_count + 1, min(name, self.junk_example or name)
-            if name.endswith((".zgroup", ".zarray")):
-                self.zarr_markers.append(name)
+            self.junk.append(name)
         else:
             self._append(name, size, text_hash(version), member)
 
@@ -91,6 +89,11 @@ class Listing(Sequence[str]):
         names = self._names
         return (names[start:end].decode(errors="surrogatepass") for start, end in pairwise(self._ends))
 
+    @property
+    def is_one_file(self) -> bool:
+        """Whether the user gave one file as the source."""
+        return self.url != self.store.url and "*" not in self.url
+
     def data(self) -> Sequence[str]:
         """The names, without the sidecars."""
         return list(islice(self, self.sidecars.start)) if self.sidecars else self
@@ -100,12 +103,13 @@ class Listing(Sequence[str]):
         return ", ".join(sorted(self[number] for number in islice(numbers, 1000))[:3])
 
     def note_junk(self) -> None:
-        if self.junk_count:
+        if self.junk:
             self.left_out.append(
-                f"Left out {self.junk_count:,} hidden or system file(s), such as {self.junk_example}."
+                f"Left out {len(self.junk):,} hidden or system file(s), such as {min(self.junk)}."
             )
 
     def leave_out(self, numbers: Sequence[int], which: str) -> None:
+        self.unused.extend(numbers)
         if numbers:
             self.left_out.append(
                 f"Left out {len(numbers):,} file(s) {which}, such as {self.examples(numbers)}."
@@ -140,6 +144,12 @@ def open_above(parent: str, query: str, options: Options | None) -> Store:
     return open_store((parent if "/" in parent else f"{parent}/") + query, options)
 
 
+def split_glob(location: Location) -> tuple[Location, str]:
+    """For a location with a `*`, the folder above that and the pattern. Otherwise itself, and nothing."""
+    glob = re.fullmatch(r"(?:([^*?]*)/)?([^/*?]*\*.*)", os.fspath(location).replace(os.sep, "/"), re.S)
+    return (glob[1] or ".", glob[2]) if glob and not os.path.exists(location) else (location, "")
+
+
 def locate(location: Location, options: Options | None) -> tuple[Store, Entry | None]:
     """The folder at `location`; or, if that is a file, the folder that holds it and the file."""
     store = open_store(location, options)
@@ -160,15 +170,21 @@ def locate(location: Location, options: Options | None) -> tuple[Store, Entry | 
         return store, None
 
 
-def scan(store: Store, only: Entry | None, outputs: Iterable[Store], progress: bool) -> Listing:
-    """The files below `store`, or `only` that one."""
+def scan(
+    store: Store, only: Entry | None, outputs: Iterable[Store], progress: bool, glob: str = ""
+) -> Listing:
+    """The files below `store`; or `only` that one; or those that `glob` matches, and that are in its folders."""
     root = store.url.rstrip("/") + "/"
     urls = [output.url.rstrip("/") + "/" for output in outputs]
     if root in urls and only is None:
         raise ConfigError(f"{store.url} is both the source and the destination. Write to another folder.")
     ours = tuple(url.removeprefix(root) for url in urls if url.startswith(root) and url != root)
-    listing = Listing(store, store.url_of(only.name if only else ""))
-    entries = [only] if only else store.entries()
+    listing = Listing(store, store.url_of(only.name if only else glob))
+    entries: Iterable[Entry] = [only] if only else store.entries()
+    if glob:
+        pattern = re.escape(glob.rstrip("/")).replace(r"\*\*/", "(?:.*/)?").replace(r"\*", "[^/]*")
+        matches = re.compile(pattern.replace(r"\?", "[^/]") + "(?:/|$)", re.S).match
+        entries = (entry for entry in entries if matches(entry.name))
     sharded = set()
     for entry in Bar(entries, "Listing", unit=" files", delay=2, leave=False, disable=not progress):
         if not entry.name.startswith(ours):

@@ -11,6 +11,9 @@ ANY_SPLIT = f"(?i:{'|'.join(SPLIT_NAMES)})"
 #: A word of its own, as in `seg_train`, `val2017` and `trainA`, but not in `contest` or `TESTS`.
 SPLIT_WORD = re.compile(rf"(?<![^\W\d_]){ANY_SPLIT}(?:(?![^\W\d_])|(?<=[a-z])(?=[A-Z](?![a-z])))")
 
+#: A heading that speaks of files.
+PATH_HEADING = re.compile(r"file|path|image|img|(?<!un)name|photo|(?<![a-z])id(?![a-z])", re.I)
+ARCHIVE = re.compile(r"\.(zip|tar|tar\.gz|tgz|tar\.bz2|tbz2|tar\.xz|txz)$", re.I)
 _JUNK = re.compile(r"(?:^|/)(?:\.|__MACOSX/|__pycache__/|~\$|(?:Thumbs\.db|desktop\.ini|Icon\r)$)", re.I)
 _PAPERWORK = re.compile(
     r"(?:^|/)(?:(?:readme|licen[sc]e|citation|changelog)(?:\.[^/]*)?|classes\.txt)$", re.I
@@ -31,6 +34,10 @@ def is_paperwork(name: str) -> bool:
 def extension(name: str) -> str:
     _, dot, suffix = name.rpartition("/")[2].rpartition(".")
     return suffix.lower() if dot else ""
+
+
+def base_name(path: str) -> str:
+    return path.rpartition("/")[2]
 
 
 def bare_name(path: str) -> str:

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streamkit.errors import ConfigError, SampleError
+from streamkit.quoting import flag
 from streamkit.sources.arrays.hdf5.file import decode_hdf5
 from streamkit.sources.base import Source, cause_of, single, with_key
 from streamkit.sources.files import values
 from streamkit.sources.files.archives import is_compressed
 from streamkit.sources.files.fetch import read_files
-from streamkit.sources.files.listing import File, where
+from streamkit.sources.files.listing import File, Listing, where
 from streamkit.sources.files.names import extension, text_hash
 from streamkit.sources.files.text import is_text
 from streamkit.sources.identity import spell_sample
@@ -50,6 +51,8 @@ class FileReader:
     texts: list[str] = field(default_factory=list)
     #: Whether HDF5 files are read. Beside files of another kind they are stored as bytes.
     hdf5: bool = False
+    #: Of text files, if it is not one of Unicode's.
+    encoding: str | None = None
 
     def fetch(self, samples: Sequence[FileSample]) -> Iterator[Contents]:
         wanted = [file for sample in samples if sample.contents is None for file in sample.files.values()]
@@ -66,13 +69,17 @@ class FileReader:
                 yield error
 
     def build(self, sample: FileSample, contents: list[bytes]) -> Any:
+        lists: dict[str, list[Any]] = {}
         pairs = zip(sample.files.items(), contents, strict=True)
         fields = {column: self._decode(column, file, data) for (column, file), data in pairs}
+        for column in [column for column in fields if column.endswith("]")]:  # the files that one cell lists
+            if isinstance(sample.fields.get(name := column.rpartition("[")[0]), list):
+                lists.setdefault(name, []).append(fields.pop(column))
         if self.spread and isinstance(only := next(iter(fields.values())), Mapping) and only:
             fields = dict(only)
         if sample.label is not None:
             fields["label_" if "label" in fields else "label"] = self.classes[sample.label]
-        return with_key(sample.key, fields | dict(sample.fields))
+        return with_key(sample.key, fields | dict(sample.fields) | lists)
 
     def _decode(self, column: str, file: File, data: bytes) -> Any:
         if column in self.raw:
@@ -81,13 +88,14 @@ class FileReader:
         try:
             if self.hdf5:
                 return decode_hdf5(data)
-            return values.decode("txt" if column in self.texts and kind not in values.KNOWN else kind, data)
+            as_text = column in self.texts and kind not in values.KNOWN
+            return values.decode("txt" if as_text else kind, data, self.encoding)
         except ConfigError:
             raise
-        except UnicodeDecodeError:
-            cause = f"it is not UTF-8 text. `--cast {column}=bytes` stores such files as they are"
         except Exception as error:
             cause = cause_of(error) if data else "it is empty"
+        if "--encoding" in cause:
+            cause += f". `{flag('--cast', f'{column}=bytes')}` stores such files as they are"
         raise SampleError(f"{where(self.store, file)} cannot be read: {cause}.")
 
     def describe(self, sample: FileSample) -> str:
@@ -98,10 +106,12 @@ class FileReader:
 class FileSource(Source):
     """A source that says which files each sample has, and leaves reading them to a `FileReader`."""
 
+    listing: Listing
+
     def __init__(self, request: SourceRequest, reader: FileReader, columns: Collection[str]) -> None:
         """`columns` are those that hold files."""
         self.listing, self.store, self.reader = request.listing, request.listing.store, reader
-        self.optional = request.optional
+        self.optional, reader.encoding = request.optional, request.encoding
         if unknown := [column for column in request.optional if column not in columns]:
             raise ConfigError(
                 f"--optional {unknown[0]} is not a column of files in {self.listing.url}. Those are: "
@@ -139,9 +149,9 @@ class FileSource(Source):
         samples = self.addresses(indices)
         fetched = zip(samples, self.reader.fetch(samples), strict=True)
         samples = [sample._replace(contents=contents) for sample, contents in fetched]
-        self.learned = self.reader.texts = _text_columns(samples)
+        self.learned = self.reader.texts = _text_columns(samples, self.reader.encoding)
         if not self.listing.store.folder:  # so that no file is downloaded twice
-            self._probed = dict(zip(indices, samples, strict=True))
+            self._probed |= dict(zip(indices, samples, strict=True))
         return self.reader.read_many(samples)
 
     def follow_archives(self, firsts: Sequence[int] | np.ndarray) -> None:
@@ -151,11 +161,11 @@ class FileSource(Source):
             self.places = np.array(firsts)  # members are listed in the order in which they lie
 
 
-def _text_columns(samples: Iterable[FileSample]) -> list[str]:
+def _text_columns(samples: Iterable[FileSample], encoding: str | None) -> list[str]:
     textual: dict[str, bool] = {}
     for sample in samples:
         if isinstance(sample.contents, list):
             for (column, file), data in zip(sample.files.items(), sample.contents, strict=True):
                 if data and extension(file.name) not in values.KNOWN:
-                    textual[column] = textual.get(column, True) and is_text(data)
+                    textual[column] = textual.get(column, True) and is_text(data, encoding)
     return sorted(column for column, all_text in textual.items() if all_text)

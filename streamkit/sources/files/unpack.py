@@ -7,10 +7,10 @@ import numpy as np
 
 from streamkit.errors import NotFoundError
 from streamkit.progress import Bar
-from streamkit.sources.files.archive_folders import ARCHIVE, archive_folders
+from streamkit.sources.files.archive_folders import archive_folders
 from streamkit.sources.files.archives import list_members
 from streamkit.sources.files.listing import File, Listing
-from streamkit.sources.files.names import bare_name, extension, is_paperwork, text_hash
+from streamkit.sources.files.names import ARCHIVE, bare_name, extension, is_paperwork, text_hash
 from streamkit.sources.files.values import ARRAYS, IMAGES
 from streamkit.threads import threaded
 

@@ -2,24 +2,44 @@
 
 import io
 import json
+import re
 import zipfile
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from streamkit.mds.codec import ImageError
 from streamkit.mds.columns import JsonValue
 from streamkit.mds.images import ImageFile, check_file
 from streamkit.sources.files.tensors import decode_tensors
 from streamkit.sources.files.text import decode_text
-from streamkit.units import GB
+from streamkit.sources.limits import check_growth, check_sample
 
-IMAGES = ("jpg", "jpeg", "png", "bmp", "gif", "tif", "tiff", "webp", "ppm", "pgm", "pbm", "jfif")
+Image.init()
+# Pillow also has plugins for videos, PostScript and scientific data, which it does not give a photo's type.
+IMAGES = tuple(
+    ending[1:]
+    for ending, form in Image.registered_extensions().items()
+    if form in Image.OPEN and re.match(r"image/(?!icns|sgi|x-icon|vnd)", Image.MIME.get(form, ""))
+)
+HDF5 = ("h5", "hdf5", "hdf", "he5")
 TENSORS = ("pt", "pth")
 ARRAYS = (*TENSORS, "npy", "npz")
 _TEXTS = ("txt", "text", "md", "csv", "tsv", "xml", "html", "yaml", "yml", "jsonl")
 _INTEGERS = ("cls", "cls2")  # WebDataset's class numbers
 KNOWN = frozenset((*IMAGES, *ARRAYS, *_TEXTS, *_INTEGERS, "json"))
+#: Files that are one recording, scan, document or model each, however large or few.
+_MEDIA = re.compile(
+    rf"\.(?:{'|'.join(IMAGES)}|{{image}}|heic|avif|exr|dng|svg|pdf|wav|flac|mp3|ogg|opus|m4a|aac|aiff?|sph|midi?"
+    r"|mp4|avi|mov|mkv|webm|mpe?g|m4v|nii|dcm|nrrd|mha|svs|edf|obj|ply|stl|off|glb|las)(?:\.gz)?$",
+    re.I,
+)
+
+
+def is_media(name: str) -> bool:
+    """For a file's name or a pattern."""
+    return _MEDIA.search(name) is not None
 
 
 def _image(data: bytes) -> ImageFile:
@@ -32,27 +52,14 @@ def _image(data: bytes) -> ImageFile:
 
 def _npz(data: bytes) -> dict[str, Any]:
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        if sum(info.file_size for info in archive.infolist()) >= 4 * GB:
-            raise ValueError("it unpacks to over 4GB, too much for one sample; --rows cuts it into many")
+        size = sum(info.file_size for info in archive.infolist())
+    check_sample(size)
+    check_growth(size, len(data))
     with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
         return dict(arrays)
 
 
-def json_fault(error: Exception) -> str:
-    """What is wrong with a `.json` file. Spark and `datasets` give that ending to JSON Lines too."""
-    if isinstance(error, json.JSONDecodeError) and error.msg == "Extra data" and error.doc.startswith("{"):
-        return "it has an object on each line, and for a sample of each its name must end in .jsonl"
-    return str(error)
-
-
-def _json(data: bytes) -> JsonValue:
-    try:
-        return JsonValue(json.loads(decode_text(data)))
-    except json.JSONDecodeError as error:
-        raise ValueError(json_fault(error)) from None
-
-
-def decode(kind: str, data: bytes) -> Any:
+def decode(kind: str, data: bytes, encoding: str | None = None) -> Any:
     """The value in a file with the extension `kind`. Raises whatever its parser does."""
     if kind in TENSORS:
         return decode_tensors(data)
@@ -63,7 +70,7 @@ def decode(kind: str, data: bytes) -> Any:
     if kind == "npz":
         return _npz(data)
     if kind == "json":
-        return _json(data)
+        return JsonValue(json.loads(decode_text(data, encoding)))
     if kind in _INTEGERS:
         return int(decode_text(data))
-    return decode_text(data) if kind in _TEXTS else data
+    return decode_text(data, encoding) if kind in _TEXTS else data

@@ -1,11 +1,10 @@
 """Names for the columns that patterns make, what those names suggest, and the flags that ask for them."""
 
 import re
-import shlex
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
-from streamkit.errors import ConfigError
+from streamkit.quoting import flag
 
 _PICTURE = re.compile(r"(?i:im|imgs?|images?)")
 # Words that name a part of a sample, and so are not the name of a class.
@@ -28,14 +27,6 @@ _DENIALS = ("no", "non", "not", "un", "without")
 _CAMERA = re.compile(r"IMG[AP]?|MVIMG|DSC[FN]?|CIMG|DJI|GOPR|PXL|PICT|SAM|Screenshot")
 _PIECE = re.compile(r"(?<![a-z])(?:shard|part|chunk|batch|block)[-_.][a-z]{1,3}(?=[./]|$)", re.I)
 _COUNTED_PIECE = re.compile(r"(?<![a-z])(?:shard|part|chunk|batch|block)[-_.]?\d|\d-of-\d", re.I)
-
-
-class Question(ConfigError):
-    """Files that can be read in more ways than one. `readings` has the flags for each, by what they do."""
-
-    def __init__(self, doubt: str, readings: Mapping[str, str] | None = None) -> None:
-        self.readings = readings or {}
-        super().__init__(doubt + "".join(f" {aim} add {flags}." for aim, flags in self.readings.items()))
 
 
 def _words(pattern: str) -> list[str]:
@@ -123,12 +114,11 @@ def differ_in_words(patterns: Collection[str]) -> bool:
 
 def flags(columns: Mapping[str, str]) -> str:
     """What to type to get these columns."""
-    quoted = {name: pattern.replace("'", "'\\''") for name, pattern in columns.items()}
-    return " ".join(f"--column {name}='{pattern}'" for name, pattern in quoted.items())
+    return " ".join(flag("--column", pattern, name) for name, pattern in columns.items())
 
 
 def optional_flags(columns: Iterable[str]) -> str:
-    return " ".join(f"--optional {shlex.quote(column)}" for column in columns)
+    return " ".join(flag("--optional", column) for column in columns)
 
 
 def one_column(pattern: str) -> dict[str, str]:

@@ -7,7 +7,6 @@ from contextlib import suppress
 
 from streamkit.sources.files.names import common_folder, extension, mark_splits, split_in
 from streamkit.sources.folders.columns import (
-    Question,
     differ_in_words,
     flags,
     is_role,
@@ -24,6 +23,7 @@ from streamkit.sources.folders.patterns import MISSING, Layout, compile_pattern,
 from streamkit.sources.folders.repeats import with_repeats_as_samples
 from streamkit.sources.folders.rules import COMMON_RULES, WHOLE_NAME, split_name
 from streamkit.sources.folders.survey import CutName, Survey, nearly_all
+from streamkit.sources.question import Question
 
 _NO_CLASS = ("unknown", "unlabeled", "unlabelled")
 #: A split may follow the class or the key: `cat/train/1.jpg`, `cat_train/1.jpg`, `1_train.jpg`.

@@ -1,6 +1,6 @@
 """What contents say where names leave a doubt: whether an image is a mask, or files belong together."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,10 +8,16 @@ from PIL import Image
 
 from streamkit.mds.pixels import open_image
 from streamkit.sources.files import values
+from streamkit.sources.files.fetch import read_file
+from streamkit.sources.files.listing import Listing
+from streamkit.sources.files.names import extension
+from streamkit.sources.folders.columns import part_hints
+from streamkit.units import MB
 
 #: A mask has few values, or else (instance ids) nearly all of its pixels equal the next one.
 _FEW_VALUES, _MOSTLY_FLAT = 64, 0.8
 _MOST_CHANNELS = 4
+_LARGEST = 32 * MB
 
 
 class Traits(NamedTuple):
@@ -31,26 +37,30 @@ def looks_like_mask(image: Image.Image) -> bool:
     return bool(flat) or len(np.unique(rows.reshape(-1, rows.shape[2]), axis=0)) <= _FEW_VALUES
 
 
-def look_like_parts(columns: Mapping[str, Sequence[tuple[str, bytes]]], masks: Collection[str]) -> bool:
-    """From the extension and bytes of each column's file in a few samples. `masks` are named like masks.
+def look_like_parts(listing: Listing, columns: Mapping[str, Sequence[int]]) -> bool:
+    """From the contents of each column's file in a few samples.
 
     The parts of a sample have one size. Classes may too, but then every file has it, and all are alike.
     """
     try:
-        traits = {column: [_traits(*file) for file in files] for column, files in columns.items()}
+        traits = {column: [_traits(listing, n) for n in own] for column, own in columns.items()}
     except Exception:  # whether the files are sound is not decided here
         return False
     sizes, *others = {tuple(one.size for one in own) for own in traits.values()}
     kinds = [{one.kind for one in own} for own in traits.values()]
     masked = {column: {one.is_mask for one in own} for column, own in traits.items()}
-    has_masks = {False} in masked.values() and any(masked[column] == {True} for column in masks)
+    has_masks = {False} in masked.values() and any(
+        masked[column] == {True} for column in columns if part_hints(column)
+    )
     return not others and (len(set(sizes)) > 1 or has_masks or not set.intersection(*kinds))
 
 
-def _traits(extension: str, data: bytes) -> Traits:
-    if extension in values.IMAGES:
+def _traits(listing: Listing, number: int) -> Traits:
+    file = listing.file(number)
+    kind, data = extension(file.name), read_file(listing.store, file) if file.size < _LARGEST else b""
+    if kind in values.IMAGES:
         image = open_image(data)
         return Traits(image.size, image.mode, looks_like_mask(image))
-    array = values.decode(extension, data)
+    array = values.decode(kind, data)
     size = tuple(side for side in array.shape if side > _MOST_CHANNELS)
     return Traits(size, f"{array.dtype} {array.ndim}", False)

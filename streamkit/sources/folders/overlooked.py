@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable, Iterator
 
 from streamkit.sources.files.names import extension, is_paperwork, loosely
 from streamkit.sources.folders.columns import (
-    Question,
     differ_in_words,
     flags,
     has_role,
@@ -20,6 +19,7 @@ from streamkit.sources.folders.partners import MOST_COLUMNS
 from streamkit.sources.folders.patterns import Layout, compile_pattern, group_files
 from streamkit.sources.folders.rules import LayoutRule, split_name
 from streamkit.sources.folders.survey import Survey, some_of
+from streamkit.sources.question import Question
 
 
 def ask_about_merged_splits(survey: Survey, layout: Layout) -> None:

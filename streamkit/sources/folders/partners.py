@@ -55,6 +55,7 @@ class Pairing:
         self._kinds = len(set(map(extension, columns.values())))
         self._folders = {pattern.rpartition("/")[0] for pattern in columns.values()}
         self._total, self._matched = len(names), len(names) - len(self.layout.unmatched)
+        self._total -= survey.side_count if names is survey.names else 0
         self.coverage = self._matched / self._total
         #: The files in whole samples, and the samples that have every column.
         self.complete = self.samples = 0
@@ -137,13 +138,13 @@ class Pairing:
 
     @property
     def may_be_classes(self) -> bool:
-        """Whether these are folders of things, with one kind of file, that each count theirs from 0 or 1."""
+        """Whether these are folders of things, with one kind of file, that each number theirs."""
         named = all(name.partition("_")[0] in one.rpartition("/")[0] for name, one in self.columns.items())
         if not (named and self._folder_per_column and may_be_things(self.columns) and self.samples):
             return False
         keys = (key for split in self.layout.splits.values() for key in split.keys)
         kinds = [{extension(self._names[number]) for number in own} for own in self.examples.values()]
-        counted = re.compile(r"\D*0*[01]\D*").fullmatch
+        counted = re.compile(r"\D*\d+\D*").fullmatch
         return bool(set.intersection(*kinds)) and any(map(counted, keys))
 
     @property

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from array import array
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
@@ -10,14 +11,15 @@ from itertools import compress
 import numpy as np
 
 from streamkit.errors import ConfigError
-from streamkit.sources.files.names import ANY_SPLIT, extension, is_paperwork, loosely, natural
-from streamkit.sources.files.values import IMAGES
+from streamkit.sources.files.names import ANY_SPLIT, bare_name, extension, is_paperwork, loosely, natural
+from streamkit.sources.files.values import IMAGES, is_media
 from streamkit.sources.folders.columns import flags, optional_flags
 
 _PIECE = re.compile(r"(\{[^{}]*\}|\*)")
 _GROUPS = {"{key}": ".+?", "{folder}": ".+?", "{split}": "[^/]+?", "{label}": "[^/]+?"}
 _WILD = {"*": "[^/]*", "{image}": f"(?i:{'|'.join(IMAGES)})"}
 MISSING = -1
+_FEW_FILES = 3
 
 
 def _literal(text: str, last: bool) -> str:
@@ -137,6 +139,25 @@ class Layout:
         return f"{flags(self.patterns)} {optional_flags(dict.fromkeys(gaps))}".rstrip()
 
 
+def side_files(names: Sequence[str]) -> set[str]:
+    """The likes of a README or an exporter's statistics, which are about no one sample.
+
+    They are of a kind that few files have, share their stem with none, and either lie above the samples or
+    have no number.
+    """
+    kinds = Counter((name.count("/"), extension(name)) for name in names)
+    (depth, usual), most = max(kinds.items(), key=lambda item: item[1] * (1 + is_media(f".{item[0][1]}")))
+    side = set()
+    for name in names:
+        level, kind = name.count("/"), extension(name)
+        count = kinds[level, kind]
+        is_rare = kind != usual and 2 * count <= most and not is_media(name)
+        if is_rare and (level < depth or (count <= _FEW_FILES and not re.search(r"\d", name))):
+            side.add(name)
+    stems = {bare_name(name) for name in names if name not in side} if side else ()
+    return {name for name in side if bare_name(name) not in stems} | set(filter(is_paperwork, names))
+
+
 def group_files(
     names: Sequence[str], patterns: Mapping[str, str], wrapper: str = "", keyless: bool = False
 ) -> Layout:
@@ -171,11 +192,12 @@ def group_files(
         if layout.labelled and not labelled and (split in with_classes or not with_classes):
             layout.unmatched.extend(files[files != MISSING].tolist())
             continue
-        if width > 1:  # a detector's `classes.txt` fits `{key}.txt`, but lacks no photo
-            lone = files[(files != MISSING).sum(axis=1) == 1].max(axis=1).tolist()
-            papers = [n for n in lone if is_paperwork(names[n]) and extension(names[n]) == "txt"]
-            layout.unmatched.extend(papers)
-            files[np.isin(files, papers)] = MISSING
+        lone = files[(files != MISSING).sum(axis=1) == 1].max(axis=1).tolist() if width > 1 else []
+        if lone:  # a detector's `classes.txt` fits `{key}.txt`, but lacks no photo
+            side = side_files(names)
+            strays = [number for number in lone if names[number] in side]
+            layout.unmatched.extend(strays)
+            files[np.isin(files, strays)] = MISSING
         layout.splits[split] = SplitFiles(keys, files, labelled)
     return layout
 

@@ -1,42 +1,38 @@
 """A folder or archive whose files make samples by their names: alone, with partners, or in classes."""
 
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import compress, islice
-from typing import Any
 
 import numpy as np
 
-from streamkit.errors import ConfigError, SampleError
+from streamkit.errors import ConfigError
 from streamkit.mds.index import Index
-from streamkit.sources.arrays.hdf5.file import HDF5
+from streamkit.sources.accounting import check_left_out_tables
 from streamkit.sources.base import Skip, Source
-from streamkit.sources.detect import LAST, register
 from streamkit.sources.files.archives import is_compressed
 from streamkit.sources.files.names import extension, natural, printable
 from streamkit.sources.files.source import FileReader, FileSample, FileSource
-from streamkit.sources.files.values import ARRAYS, KNOWN
-from streamkit.sources.folders.columns import Question, flags, is_counted_piece, is_role, optional_flags
+from streamkit.sources.files.values import HDF5, is_media
+from streamkit.sources.folders.columns import flags, is_role, optional_flags
 from streamkit.sources.folders.patterns import MISSING, Layout, SplitFiles, fill_pattern
-from streamkit.sources.folders.unread import is_media, refuse_by_content, refuse_known_formats, refuse_pieces
+from streamkit.sources.folders.unread import check_whole_files, refuse_by_name
+from streamkit.sources.question import Question
 from streamkit.sources.request import SourceRequest
-from streamkit.units import MB, format_size
-
-_SAY_WHICH = "Add --rows to make each row a sample, or --no-rows to keep each file whole."
-_STORED_WHOLE = (
-    "Each of the {:,} file(s) becomes one sample, since `upload` cannot look into their format. If a file "
-    "holds many, give `sk.convert` a generator that yields them; if not, --no-rows silences this."
-)
-_LARGE_FILE = 256 * MB
 
 
-@register("columns", LAST)
 def open_folder(request: SourceRequest) -> Source:
-    if request.rows is None and not request.columns:
-        refuse_known_formats(request)
-    if isinstance(request.layout, Question):
-        raise request.layout
-    return FolderSource(request, request.layout)
+    layout, is_guess = request.layout, request.rows is None and not request.columns
+    is_raw = isinstance(layout, Layout) and layout.patterns.keys() <= set(request.raw)
+    if is_guess and not is_raw:
+        refuse_by_name(request)
+    if isinstance(layout, Question):
+        raise layout
+    source = FolderSource(request, layout)
+    check_left_out_tables(request, layout.flags)
+    if request.rows is None and not any(map(is_media, layout.patterns.values())):
+        check_whole_files(request, source, may_be_many=is_guess and not is_raw and not request.appends)
+    return source
 
 
 class FolderSource(FileSource):
@@ -60,20 +56,7 @@ class FolderSource(FileSource):
             labelled = (name for name, split in layout.splits.items() if split.labelled)
             classes = {_class_of(self._keys[index]) for name in labelled for index in self.splits[name]}
             self._number_classes(sorted(classes, key=natural))
-        kinds = {extension(file.name) for file in self.sample(0).files.values()}
         self.reader.hdf5 = all(extension(pattern) in HDF5 for pattern in layout.patterns.values())
-        said = request.rows is not None or request.columns or layout.patterns.keys() <= set(request.raw)
-        self._may_be_many = not said and not any(map(is_media, layout.patterns.values()))
-        if self._may_be_many and spread and not (layout.labelled or self.reader.hdf5 or kinds <= KNOWN):
-            listing.left_out.append(_STORED_WHOLE.format(len(self)))
-        # A dataset of one sample in each split is not what anybody means.
-        self._alone = all(len(indices) <= 1 for indices in self.splits.values())
-        self._may_be_rows = request.rows is None and kinds <= set(ARRAYS)
-        if self._may_be_rows and sizes.max() > _LARGE_FILE:
-            raise ConfigError(
-                f"{listing.url} has array files of up to {format_size(sizes.max())}, which may hold many "
-                f"samples each. {_SAY_WHICH}"
-            )
 
     def _gather(self, layout: Layout) -> np.ndarray:
         """Number the whole samples, and list the others as broken. Gives each sample's files, by column."""
@@ -155,32 +138,7 @@ class FolderSource(FileSource):
                     "over. As a .zip or a plain .tar it would be read once."
                 )
 
-    def probe(self, indices: Sequence[int]) -> Iterable[Any]:
-        files = [self.sample(index).files for index in indices] if self._may_be_many else []
-        for file in (file for own in files for file in own.values() if file.size > _LARGE_FILE):
-            refuse_by_content(self.listing, file, b"", suspect=True)
-        results = list(super().probe(indices))
-        shapes = [_shapes(sample) for sample in results if not isinstance(sample, SampleError)]
-        if (
-            self._may_be_rows
-            and shapes
-            and all(_look_like_rows(one, self._alone and self._may_be_many) for one in shapes)
-        ):
-            listed = ", ".join(f"{name} {shape}" for name, shape in shapes[0].items())
-            raise ConfigError(
-                f"The arrays in {self.listing.url} share their first axis ({listed}), so each file may hold "
-                f"many samples. {_SAY_WHICH}"
-            )
-        for own, sample in zip(files, results, strict=False):
-            for column, file in own.items() if isinstance(sample, dict) else ():
-                value = sample.get(column, sample)  # a file's dict is spread over the columns
-                if len(self._patterns) == 1 and not self.reader.classes:
-                    refuse_pieces(self.listing, file, value)
-                refuse_by_content(self.listing, file, value, self._alone or is_counted_piece(file.name))
-        return results
-
     def continue_from(self, base: Index) -> None:
-        self._may_be_many = False  # the dataset shows what such files are
         theirs = base.metadata.get("classes", [])
         has_classes = theirs and isinstance(theirs, list) and "label" in base.schema.names
         if has_classes and not self.reader.classes and len(self._patterns) == 1:
@@ -216,13 +174,3 @@ class FolderSource(FileSource):
 
 def _class_of(key: str) -> str:
     return printable(key.partition("/")[0])
-
-
-def _shapes(sample: Mapping[Any, Any]) -> dict[Any, tuple[int, ...]]:
-    return {name: tuple(value.shape) for name, value in sample.items() if hasattr(value, "shape")}
-
-
-def _look_like_rows(shapes: Mapping[Any, tuple[int, ...]], alone: bool) -> bool:
-    """A first axis in common that is neither an image's channels nor the height of an image and a mask."""
-    firsts, seconds = {shape[:1] for shape in shapes.values()}, {shape[1:2] for shape in shapes.values()}
-    return len(firsts) == 1 and firsts.pop() > (4,) and (len(seconds) > 1 or (alone and seconds != {()}))

@@ -13,14 +13,13 @@ from streamkit.sources.files.names import (
     SPLIT_WORD,
     common_folder,
     extension,
-    is_paperwork,
     mark_splits,
     natural,
     split_in,
     text_hash,
 )
 from streamkit.sources.folders.columns import is_role, part_hints
-from streamkit.sources.folders.patterns import Layout
+from streamkit.sources.folders.patterns import Layout, side_files
 from streamkit.sources.folders.rules import LayoutRule
 
 _LOOKED_AT = 20_000
@@ -66,7 +65,10 @@ class Survey:
     ) -> None:
         self.names, self.place, self.in_shards = names, place, in_shards
         sample = list(sample) or some_of(names)
-        self.sample = [name for name in sample if not is_paperwork(name)] or sample
+        side = side_files(sample)
+        self.sample = [name for name in sample if name not in side] or sample
+        #: How many of the names are known to be in no sample.
+        self.side_count = len(sample) - len(self.sample)
         self._patterns: dict[tuple[LayoutRule, int], dict[str, set[str]]] = {}
         self.wrapper, self.split_word = common_folder(self.sample), _split_word(self.sample)
         head = _split_head(self.sample, self.wrapper, self.split_word, in_shards) if cut_splits else ""
@@ -117,7 +119,7 @@ class Survey:
             unmarked[cut.head, rule.pattern(cut.rest)].append(cut.name)
         alike: dict[tuple[str, str], list[str]] = defaultdict(list)
         for head, pattern in unmarked:
-            if pattern and not _OWN_BRACE.search(pattern):
+            if pattern and "{key}" in pattern and not _OWN_BRACE.search(pattern):
                 alike[head, mark_splits(pattern, self.split_word)].append(pattern)
         for (head, _), patterns in alike.items():
             files[head + self._mark_splits(patterns)] += (n for one in patterns for n in unmarked[head, one])

@@ -9,7 +9,7 @@ import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
 from streamkit.errors import StreamkitWarning
-from streamkit.sources.chunks import Chunk
+from streamkit.sources.chunks import Chunk, ChunkedSource
 from streamkit.sources.files.names import text_hash
 from streamkit.sources.files.scratch import ScratchFile
 from streamkit.sources.objects.iterables import drain, note_on_dry_run
@@ -18,7 +18,7 @@ from streamkit.sources.tables.arrow.columns import Column, array_columns, column
 from streamkit.sources.tables.arrow.files import RUN_BYTES, in_pieces
 from streamkit.sources.tables.arrow.source import ArrowReader, ArrowSource
 from streamkit.sources.tables.arrow.values import ArrowValues, ItemShapes, survey
-from streamkit.sources.tables.rows import different_columns
+from streamkit.sources.tables.rows import RowFiles, different_columns
 
 _STREAMED_ROWS = 128
 
@@ -30,7 +30,7 @@ class DatasetReader(ArrowReader):
         super().__init__(values)
         self._datasets = datasets
 
-    def batches(self, chunk: Chunk) -> Iterator[pa.RecordBatch]:
+    def batches(self, chunk: Chunk, only: list[str] | None = None) -> Iterator[pa.RecordBatch]:
         table = self._datasets[chunk.name][chunk.first : chunk.first + chunk.rows]
         return (piece for batch in table.combine_chunks().to_batches() for piece in in_pieces(batch))
 
@@ -48,7 +48,7 @@ class SpooledBatchReader(DatasetReader):
         super().__init__({}, values)
         self._scratch = scratch
 
-    def batches(self, chunk: Chunk) -> Iterator[pa.RecordBatch]:
+    def batches(self, chunk: Chunk, only: list[str] | None = None) -> Iterator[pa.RecordBatch]:
         yield from (pa.ipc.open_stream(self._scratch.load(chunk.address)))
 
 
@@ -59,33 +59,35 @@ def _columns(datasets: Mapping[str, Any]) -> list[Column]:
         if (form := getattr(dataset, "format", None)) and not form["output_all_columns"]:
             own = [column for column in own if column.name in form["columns"]]
         try:
-            columns = common_columns(columns or own, own)
+            columns = common_columns(columns, own)
         except ValueError as error:
             raise different_columns(f"The split {name}", next(iter(datasets)), error) from None
     return columns
 
 
-def dataset_source(request: SourceRequest, datasets: Mapping[str, Any]) -> ArrowSource:
+def dataset_source(request: SourceRequest, datasets: Mapping[str, Any]) -> ChunkedSource:
     """Of a `Dataset` for each split."""
     values = ArrowValues(_columns(datasets), ItemShapes(), request.raw)
     lists = sorted({path[0] for path, _ in array_columns(values.columns)})
-    chunks = {}
+    files = RowFiles(datasets)
     for name, dataset in datasets.items():
         size = dataset.data.nbytes / max(len(dataset.data), 1)
         step, count = max(1, min(int(RUN_BYTES / (size + 1)), len(dataset) // 64)), len(dataset)
         version = text_hash(f"{dataset._fingerprint}{[column.name for column in values.columns]}")
         stretches = [(first, min(step, count - first)) for first in range(0, count, step)]
-        chunks[name] = [Chunk(name, first, rows, int(rows * size), version) for first, rows in stretches]
+        files.chunks[name] = [
+            Chunk(name, first, rows, int(rows * size), version) for first, rows in stretches
+        ]
         for table in (
             dataset.with_format(None).select_columns(lists).with_format("arrow").iter(step) if lists else ()
         ):
             for batch in table.combine_chunks().to_batches():
                 survey(batch, values.columns, values.shapes)
     reader = DatasetReader({name: dataset.with_format("arrow") for name, dataset in datasets.items()}, values)
-    return ArrowSource(request, chunks, reader)
+    return files.source(request, reader, ArrowSource)
 
 
-def streamed_source(request: SourceRequest, datasets: Mapping[str, Any]) -> ArrowSource:
+def streamed_source(request: SourceRequest, datasets: Mapping[str, Any]) -> ChunkedSource:
     """Of an `IterableDataset` for each split, whose features are known."""
     return spooled_source(request, _columns(datasets), {name: _tables(d) for name, d in datasets.items()})
 
@@ -110,11 +112,14 @@ def _tables(dataset: Any) -> Iterator[pa.Table]:
 
 
 def spooled_source(
-    request: SourceRequest, columns: list[Column], tables: Mapping[str, Iterable[pa.Table]]
-) -> ArrowSource:
-    """Of each split's rows, which come once, in small tables."""
+    request: SourceRequest,
+    columns: list[Column],
+    tables: Mapping[str, Iterable[pa.Table]],
+    divide: bool = False,
+) -> ChunkedSource:
+    """Of each split's rows, which come once, in small tables. With `divide`, a column may name others."""
     values, scratch = ArrowValues(columns, ItemShapes(), request.raw), request.scratch()
-    chunks: dict[str, list[Chunk]] = {name: [] for name in tables}
+    files, reader = RowFiles(tables), SpooledBatchReader(scratch, values)
     for name, own in tables.items():
         first = 0
         for table in drain(request, own, len):
@@ -124,10 +129,12 @@ def spooled_source(
                     survey(batch, values.columns, values.shapes)
                     writer.write_batch(batch)
             data = sink.getvalue().to_pybytes()
-            chunks[name].append(
+            files.chunks[name].append(
                 Chunk(name, first, len(table), len(data), xxh3_64_intdigest(data), scratch.save(data))
             )
             first += len(table)
-    source = ArrowSource(request, chunks, SpooledBatchReader(scratch, values))
+    if divide:
+        files.divide(reader)
+    source = files.source(request, reader, ArrowSource)
     source.is_private, source.notes = True, [*source.notes, *note_on_dry_run(request, source)]
     return source

@@ -4,16 +4,14 @@ import sys
 
 from streamkit.errors import ConfigError
 from streamkit.sources.base import Source
-from streamkit.sources.detect import register
 from streamkit.sources.documents.splits import FOLDER_NAME
 from streamkit.sources.request import SourceRequest
 
 
-@register("items")
 def open_hugging_face(request: SourceRequest) -> Source | None:
     """None too where the user's own code shapes the rows, which are then items like any others."""
     library, given = sys.modules.get("datasets"), request.source
-    if request.option != "items" or library is None or not hasattr(library, "IterableDatasetDict"):
+    if library is None or not hasattr(library, "IterableDatasetDict"):
         return None
     is_dict = isinstance(given, library.DatasetDict | library.IterableDatasetDict)
     splits = {str(name): dataset for name, dataset in given.items()} if is_dict else {"": given}

@@ -13,16 +13,12 @@ import numpy as np
 from streamkit.errors import ConfigError, SampleError, StreamkitWarning
 from streamkit.mds.index import Index
 from streamkit.sources.base import Source, is_skippable
-from streamkit.sources.detect import LAST, register
 from streamkit.sources.objects.iterables import IterableSource
 from streamkit.sources.request import SourceRequest
 
 
-@register("items", LAST)
-def open_objects(request: SourceRequest) -> Source | None:
+def open_objects(request: SourceRequest) -> Source:
     items = request.source
-    if request.option != "items":
-        return None
     torch = sys.modules.get("torch")
     getter = getattr(type(items), "__getitem__", None)
     in_turn = torch and getter is torch.utils.data.Dataset.__getitem__  # which only raises

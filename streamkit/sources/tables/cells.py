@@ -51,7 +51,7 @@ def _may_be_lists(marked: list[str], separator: str) -> bool:
 
 
 def _numbers(forms: set[str], separator: str, what: str) -> Callable[[str], Any] | None:
-    if all(re.fullmatch(_INTEGER, form) and len(form) < 19 for form in forms):
+    if all(re.fullmatch(_INTEGER, form) and len(form) < 21 and abs(int(form)) < 2**63 for form in forms):
         return int
     marked = sorted(form for form in forms if "," in form or "." in form)
     # Where the separator is a semicolon, the comma is the decimal mark and the point groups thousands.

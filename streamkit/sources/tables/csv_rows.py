@@ -5,10 +5,12 @@ from collections import Counter
 from collections.abc import Callable
 
 from streamkit.errors import ConfigError
+from streamkit.sources.files.names import extension
+from streamkit.sources.limits import check_columns, check_line
 
 Row = tuple[int, list[str]]  # with its line's number
-#: Whether a cell is a file's name; with True, one without its extension.
-NamesFile = Callable[[str, bool], bool]
+#: Whether a cell is a file's name, with or without its extension.
+NamesFile = Callable[[str], bool]
 
 _SEPARATORS = "\t;,|"
 _SAMPLE = 100_000
@@ -46,45 +48,45 @@ def _swallowing(text: str, rows: list[Row], separator: str, names_file: NamesFil
     lines = text.split("\n") if spanning else []
     for line, cells, more in spanning:
         inner = [each.split(separator) for each in lines[line - 1 : line + more]]
+        # A number in running text can be a file's stem, so the lines must also be as wide as a row.
+        whole = [row for row in inner if len(row) == len(cells)]
         for n, cell in enumerate(cells):
-            for bare in (False, True):
-                # A number in running text can be a file's stem, so such a line must also be as wide as a row.
-                whole = [row for row in inner if len(row) > n and (not bare or len(row) == len(cells))]
-                if names_file(cell, bare) and sum(names_file(row[n].strip(' "'), bare) for row in whole) > 1:
-                    return line
+            named = [row[n].strip(' "') for row in whole if names_file(row[n].strip(' "'))]
+            if len(named) > 1 and cell in named and len(set(map(extension, named))) == 1:
+                return line
     return None
 
 
 def _separator(text: str, names_file: NamesFile) -> str:
     """Of those that set the files' names apart, the one that gives most rows the same width."""
-    tried = {separator: _quoted_rows(text, separator)[0] for separator in _SEPARATORS}
-
-    def agreement(separator: str) -> int:
-        return max(Counter(len(cells) for _, cells in tried[separator] if len(cells) > 1).values(), default=0)
-
-    for bare in (False, True):
-        counts = {
-            separator: sum(any(names_file(cell, bare) for cell in cells) for _, cells in rows)
-            for separator, rows in tried.items()
-        }
-        if most := max(counts.values()):
-            return max((separator for separator in tried if 2 * counts[separator] >= most), key=agreement)
-    return max(tried, key=agreement)
+    named, agreement = {}, {}
+    for separator in _SEPARATORS:
+        rows = [cells for _, cells in _quoted_rows(text, separator)[0]]
+        named[separator] = sum(
+            any(names_file(cell) for cell in cells if not cell.isdigit()) for cells in rows
+        )
+        agreement[separator] = max(Counter(len(row) for row in rows if len(row) > 1).values(), default=0)
+    return max(_SEPARATORS, key=lambda one: (2 * named[one] >= max(named.values()), agreement[one]))
 
 
-def read_rows(text: str, url: str, names_file: NamesFile) -> tuple[list[Row], str]:
-    """The rows that are not empty, and the separator."""
+def read_rows(text: str, url: str, names_file: NamesFile, literal: bool) -> tuple[list[Row], str, bool]:
+    """The rows that are not empty, the separator, and whether quotes are text, as `literal` asks of a TSV."""
     if stated := re.match(r'"?sep=(.).*', text):
         text = text[stated.end() :]
     separator = stated[1] if stated else _separator(text[:_SAMPLE], names_file)
+    for number, line in enumerate(text.split("\n"), 1):
+        check_line(number, len(line))
+        check_columns(line.count(separator) * ('"' not in line))
     rows, strays = _quoted_rows(text, separator)
     swallowing = _swallowing(text, rows, separator, names_file)
-    if separator == "\t" and (strays or swallowing):  # many TSV files have no quoting, so quotes are text
-        return _plain_rows(text, separator), separator
+    if separator == "\t" and (
+        literal or strays or swallowing
+    ):  # many TSV files have no quoting, so quotes are text
+        return _plain_rows(text, separator), separator, True
     unclosed = swallowing or next((line for line, cell in strays.items() if cell.count('"') % 2), None)
     if unclosed:
         raise ConfigError(
             f"A quote in line {unclosed} of {url} is not closed at the end of its cell. Remove it, or put "
             "the whole cell in quotes and double those inside it."
         )
-    return rows, separator
+    return rows, separator, False

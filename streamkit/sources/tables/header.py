@@ -1,23 +1,88 @@
-"""Which row of a table names its columns: titles may come above it, and rows of missing files below."""
+"""Which row of a CSV file names its columns, if any does. Titles may come above it."""
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
-from itertools import pairwise
+from collections.abc import Sequence
+from itertools import pairwise, zip_longest
 
 from streamkit.errors import ConfigError
-from streamkit.sources.files.names import extension
+from streamkit.sources.files.names import PATH_HEADING, extension
 from streamkit.sources.files.values import KNOWN
 from streamkit.sources.tables.cells import NOTHING
-from streamkit.sources.tables.csv_rows import Row
+from streamkit.sources.tables.csv_rows import NamesFile, Row
 
-PATH_HEADING = re.compile(r"file|path|image|img|(?<!un)name|photo|(?<![a-z])id(?![a-z])", re.I)
-_ONLY_HEADING = re.compile(r"(?:(?:file|path|image|img|name|photo|id)s?[\W_]*)+", re.I)
-_NUMBER = re.compile(r"[-+]?[0-9]*[.,]?[0-9]+")
+_ROWS_LOOKED_AT = 1000
+_NUMBER = re.compile(r"\s*[-+\u2212]?(?:[0-9.,' \u00a0\u202f]*[0-9](?:[eE][-+]?[0-9]+)?|[iI]nf)\s*")
+_SENTENCE = re.compile(r"[.!?\u3002]$|(?:\S+\s+){5}")
+
+
+def find_header(rows: Sequence[Row], url: str, names_file: NamesFile) -> tuple[list[str], int]:
+    """The header's cells, or none; and the place of the first row of data."""
+    table = [cells for _, cells in rows[:_ROWS_LOOKED_AT]]
+    filled = [sum(map(bool, cells)) for cells in table]
+    usual_length = Counter(map(len, table)).most_common(1)[0][0]
+    width = max(count for count in filled if count <= usual_length)
+
+    def compare(place: int) -> tuple[list[str], list[str]]:
+        below = [cells for cells in table[place + 1 :] if cells != table[place]]
+        return _compare(table[place], below, names_file)
+
+    for place, cells in enumerate(table):
+        like, unlike = compare(place)
+        if like and not unlike and not _counts_up(cells) and filled[place] >= min(width, 2):
+            if set(like) == {"number"} and len(like) < filled[place]:
+                raise _header_or_row(rows[place][0], url)
+            # A header may leave a column unnamed.
+            has_header = place and filled[place - 1] >= max(2, width - 1)
+            return table[place - 1] if has_header else [], place
+        # Titles fill fewer cells, and so does the header that pandas writes above its row numbers.
+        if filled[place] < width - (not cells[0]):
+            continue
+        is_headed = any(map(PATH_HEADING.search, cells))
+        if "number" in like and not (is_headed or _counts_up(cells)):
+            raise _header_or_row(rows[place][0], url)
+        next_like, next_unlike = compare(place + 1) if table[place + 2 :] else ([], [])
+        if next_like or not next_unlike or is_headed:
+            return cells, place + 1
+        if not any(map(PATH_HEADING.search, table[place + 1])):
+            raise ConfigError(
+                f"Lines {rows[place][0]} and {rows[place + 1][0]} of {url} could both be its header. Keep one."
+            )
+    return [], 0
+
+
+def _compare(cells: list[str], below: list[list[str]], names_file: NamesFile) -> tuple[list[str], list[str]]:
+    """In what ways a row's cells are like the columns below them, and the cells that are clearly not."""
+    like, unlike = [], []
+    for cell, column in zip(cells, zip_longest(*below or [cells], fillvalue=""), strict=False):
+        values = [value for value in column if value.lower() not in NOTHING]
+        if not values or cell.lower() in NOTHING or not (below or names_file(cell)):
+            continue
+        ((usual, count),) = Counter(_form(value, names_file) for value in values).most_common(1)
+        has_form = usual and 2 * count > len(values)
+        # One word among many different ones may be a heading's twin by chance.
+        if cell in values and (has_form or len(set(values)) <= len(values) / 2 + 1):
+            like.append("repeated")
+        elif has_form and (_form(cell, names_file) == usual or _shape(cell) == _shape(values[0])):
+            like.append(usual)
+        elif has_form and usual != "sentence":
+            unlike.append(cell)
+    return like, unlike
+
+
+def _form(cell: str, names_file: NamesFile) -> str:
+    """What a cell has in common with others of its kind; nothing for a few plain words, as in a heading."""
+    if _NUMBER.fullmatch(cell):
+        return "number"
+    if _SENTENCE.search(cell) and not names_file(cell):
+        return "sentence"
+    if extension(cell) in KNOWN or names_file(cell):
+        return "file"
+    return _shape(cell) if _shape(cell) != cell else ""
 
 
 def _shape(cell: str) -> str:
-    return re.sub(r"[0-9]+", "0", cell.casefold())
+    return re.sub(r"\d+", "\0", cell)
 
 
 def _counts_up(cells: Sequence[str]) -> bool:
@@ -26,86 +91,8 @@ def _counts_up(cells: Sequence[str]) -> bool:
     return len(numbers) > 1 and all(b == a + 1 for a, b in pairwise(numbers))
 
 
-def _data_test(data: list[list[str]], places: Sequence[int]) -> Callable[[list[str]], bool]:
-    """Whether a row is like these, whose files exist."""
-    paths = {cells[n] for cells in data for n in places if n < len(cells) and cells[n]}
-    shapes, kinds = set(map(_shape, paths)), KNOWN | set(map(extension, paths)) - {""}
-    lengths = {len(path) for path in paths}
-    values = [{cells[n] for cells in data if n < len(cells)} for n in range(max(map(len, data)))]
-
-    def like_path(cell: str) -> bool:
-        coded = len(cell) in lengths and re.search(r"[0-9]", cell) and not PATH_HEADING.search(cell)
-        return extension(cell) in kinds or _shape(cell) in shapes or bool(coded)
-
-    def like_value(cell: str, seen: set[str]) -> bool:
-        return cell in seen or (bool(_NUMBER.fullmatch(cell)) and any(map(_NUMBER.fullmatch, seen)))
-
-    def test(cells: list[str]) -> bool:
-        own = [cells[n] for n in places if n < len(cells) and cells[n]]
-        if any(map(_ONLY_HEADING.fullmatch, own)):
-            return False
-        if own and all(map(like_path, own)):
-            return True
-        rest = [(c, values[n]) for n, c in enumerate(cells[: len(values)]) if c and n not in places]
-        return bool(rest) and all(like_value(*pair) for pair in rest) and not _counts_up(cells)
-
-    return test
-
-
-def header_at(rows: list[Row], places: Sequence[int], exists: Callable[[str], bool], url: str) -> int | None:
-    """The header's place in `rows`, if there is one. The columns at `places` name files."""
-
-    def paths(n: int) -> list[str]:
-        return [rows[n][1][place].strip() for place in places if place < len(rows[n][1])]
-
-    first = next(n for n in range(len(rows)) if any(map(exists, paths(n))))
-    sound = [rows[n][1] for n in range(first, min(first + 1000, len(rows))) if any(map(exists, paths(n)))]
-    is_data, filled = _data_test(sound, places), sum(map(bool, rows[first][1]))
-    widths = {n: sum(map(bool, rows[n][1])) for n in range(first) if not is_data(rows[n][1])}
-    above = [n for n, width in widths.items() if width >= max(min(filled, 2), filled - 1) and any(paths(n))]
-    if plain := [n for n in above if any(map(_ONLY_HEADING.fullmatch, paths(n)))]:
-        return plain[-1]
-    likely = [n for n in above if any(map(PATH_HEADING.search, paths(n)))] or above
-    if len(likely) > 1:
-        lines = " and ".join(str(rows[n][0]) for n in likely[:2])
-        raise ConfigError(
-            f"Lines {lines} of {url} could both be its header. Remove what is above the header, or name "
-            "the column of files `file`."
-        )
-    if not likely and 1 in widths.values():
-        raise ConfigError(f"{url} has no row that names its columns above line {rows[first][0]}. Add one.")
-    return likely[0] if likely else None
-
-
-def plain_header_at(rows: list[Row], url: str) -> tuple[int | None, int]:
-    """For a table that names no files: the header's place, if there is one, and that of the first data."""
-    filled = [sum(map(bool, cells)) for _, cells in rows[:1000]]
-    widest = Counter(len(cells) for _, cells in rows[:1000] if len(cells) > 1).most_common(1)
-    width = max(count for count in filled if not widest or count <= widest[0][0])
-    # Titles fill fewer cells, and so does the header that pandas writes above its row numbers.
-    first = next(n for n, count in enumerate(filled) if count >= width - (width > 1 and not rows[n][1][0]))
-    top, below = rows[first][1], [cells for _, cells in rows[first + 1 : 1000] if cells != rows[first][1]]
-    columns = [[cells[n] for cells in below if n < len(cells) and cells[n]] for n in range(len(top))]
-    numeric = [n for n, cells in enumerate(columns) if 2 * sum(map(_is_number, cells)) > len(cells)]
-    numbers = [n for n in numeric if _is_number(top[n])]
-    if numbers and not _counts_up(top):
-        if _data_test(below, ())(top) or all(top[n] in columns[n] for n in numbers):
-            return None, first
-        raise ConfigError(
-            f"Line {rows[first][0]} of {url} could be its header or its first row. Add a header, or write "
-            "the header's numbers with a letter, as in y2020."
-        )
-    if numeric and all(n < len(below[0]) and _is_heading(below[0][n]) for n in numeric):
-        raise ConfigError(
-            f"Lines {rows[first][0]} and {rows[first + 1][0]} of {url} could both be its header. Keep one."
-        )
-    recurs = len(top) > 1 and all(cell in column for cell, column in zip(top, columns, strict=True))
-    return (None, first) if recurs and not _counts_up(top) else (first, first + 1)
-
-
-def _is_number(cell: str) -> bool:
-    return re.fullmatch(r"\s*[-+]?[0-9.,]*[0-9](?:[eE][-+]?[0-9]+)?\s*", cell) is not None
-
-
-def _is_heading(cell: str) -> bool:
-    return cell[:1].isalpha() and cell.lower() not in NOTHING and not cell.lower().startswith("inf")
+def _header_or_row(line: int, url: str) -> ConfigError:
+    return ConfigError(
+        f"Line {line} of {url} could be its header or its first row. Add a header, or write the header's "
+        "numbers with a letter, as in y2020."
+    )

@@ -1,45 +1,29 @@
-"""JSON Lines, read a line at a time: the types of its columns, and its rows."""
+"""JSON Lines files and JSON lists of records, read a line at a time."""
 
-import bz2
-import gzip
-import io
 import json
-import lzma
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import deque
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import IO, Any, NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from streamkit.mds.columns import JsonValue
-from streamkit.sources.files.fetch import open_file
-from streamkit.sources.files.listing import File
-from streamkit.sources.files.names import extension
+from streamkit.sources.base import Skip, reading
+from streamkit.sources.chunks import Chunk, ChunkedSource
+from streamkit.sources.documents.document import Document
+from streamkit.sources.limits import LONGEST_LINE, check_columns, check_growth, check_line
+from streamkit.sources.request import SourceRequest
+from streamkit.sources.tables.json_types import ANY, Kind, example_of, kind_of, typed_row
+from streamkit.sources.tables.rows import KeyedReader, RowFiles, different_columns
 from streamkit.stores import Store
 from streamkit.units import MB
 
-_RUN_BYTES, _LONGEST_LINE, _MOST_BAD_LINES = 4 * MB, 1024 * MB, 100
-#: A value's type, and for an array the shape of its items. An empty list fits any array.
-Kind = tuple[str, tuple[int, ...] | None]
-_ANY, _EMPTY = ("any", None), ("empty", ())
-_SCALARS: dict[type, Kind] = {bool: ("bool", None), float: ("float", None), str: ("str", None), dict: _ANY}
-_DTYPES = {"bool": "bool", "int": "int64", "float": "float64"}
-
-
-def _zstd(stream: IO[bytes]) -> Any:
-    import pyarrow as pa
-
-    return io.BufferedReader(pa.CompressedInputStream(stream, "zstd"))
-
-
-_UNPACKERS: dict[str, Callable[[IO[bytes]], Any]] = {
-    "gz": gzip.open,
-    "bz2": bz2.open,
-    "xz": lzma.open,
-    "zst": _zstd,
-}
+NOT_AN_OBJECT = "it is not a JSON object in UTF-8. For another encoding, add the likes of --encoding cp1252"
+_RUN_BYTES, _MOST_BAD_LINES = 4 * MB, 100
 
 
 class LineRun(NamedTuple):
@@ -51,80 +35,38 @@ class LineRun(NamedTuple):
     size: int
     #: The numbers of the lines that are not JSON objects.
     bad: tuple[int, ...]
+    #: Whether the file holds lines in UTF-8, as opposed to a list or another encoding.
+    is_plain: bool
+
+
+def _is_plain(document: Document) -> bool:
+    start = document.start(1024)
+    is_utf8 = json.detect_encoding(start).startswith("utf-8") and not document.encoding
+    return is_utf8 and not start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"[")
 
 
 @contextmanager
-def lines_of(store: Store, file: File, run: LineRun | None = None) -> Iterator[Iterator[bytes]]:
-    unpack = _UNPACKERS.get(extension(file.name))
-    with open_file(store, file, min(run.size, 2 * _RUN_BYTES) if run else _RUN_BYTES) as stream:
-        stream.seek(run.start if run else 0)
-        yield iter(partial((unpack(stream) if unpack else stream).readline, _LONGEST_LINE), b"")
+def lines_of(document: Document, run: LineRun | None = None) -> Iterator[Iterator[bytes]]:
+    """In UTF-8, with a line for each item of a list. Whatever fails in the block is said of the file."""
+    if run.is_plain if run else _is_plain(document):
+        with document.open(min(run.size, 2 * _RUN_BYTES) if run else _RUN_BYTES) as stream:
+            if run and run.start:
+                stream.seek(run.start)
+            yield iter(partial(stream.readline, LONGEST_LINE + 1), b"")
+        return
+    with reading(document.url):
+        text = document.text
+        lines = map(json.dumps, json.loads(text)) if text.lstrip().startswith("[") else text.split("\n")
+        yield (line.encode() for line in lines)
 
 
-def parse_line(line: bytes) -> dict[str, Any] | None:
+def parse_line(line: bytes, number: int = 0) -> dict[str, Any] | None:
+    check_line(number, len(line))
     try:
         row = json.loads(line.decode("utf-8-sig" if line.startswith(b"\xef") else "utf-8"))
     except (ValueError, RecursionError):
         return None
     return row if isinstance(row, dict) else None
-
-
-def _integers(least: int, most: int) -> str:
-    """A float holds an "int" exactly, and int64 a "long"."""
-    return "int" if max(-least, most) <= 2**53 else "long" if max(-least - 1, most) < 2**63 else "any"
-
-
-def _kind(value: Any, depth: int = 0) -> Kind:
-    if type(value) is not list:
-        return _SCALARS.get(type(value)) or (_integers(value, value), None)
-    held = set(map(type, value))
-    if held == {list} and depth < 8 and len(set(map(len, value))) == 1:
-        inner = {_kind(item, depth + 1) for item in value}
-        name, shapes = _common_name({name for name, _ in inner}), {shape for _, shape in inner}
-        shape = shapes.pop()
-        return _ANY if shapes or shape is None or name == "any" else (name, (len(value[0]), *shape))
-    if held == {int} or held == {int, float}:
-        whole = value if len(held) == 1 else [number for number in value if type(number) is int]
-        name = _common_name({_integers(min(whole), max(whole)), "float" if float in held else "int"})
-        return _ANY if name == "any" else (name, ())
-    return (held.pop().__name__, ()) if held in ({float}, {bool}) else _ANY if held else _EMPTY
-
-
-def _common_name(names: Collection[str]) -> str:
-    if len(names) == 1 and "empty" not in names:
-        return min(names)
-    return next((name for name in ("long", "float") if set(names) == {"int", name}), "any")
-
-
-def empty_array(shapes: Collection[tuple[int, ...]], dtype: Any) -> np.ndarray:
-    """For an empty list, in a column whose other lists have items of these shapes."""
-    return np.zeros(
-        (0, *(sizes[0] if len(set(sizes)) == 1 else 0 for sizes in zip(*shapes, strict=True))), dtype
-    )
-
-
-def example_of(kinds: Collection[Kind]) -> Any:
-    """A value of the type that holds all of these."""
-    name = _common_name({name for name, _ in kinds} - {"empty"}).replace("long", "int")
-    shapes = [shape for kind, shape in kinds if shape is not None and kind != "empty"]
-    if name != "any" and all(shape is None for _, shape in kinds):
-        return {"bool": False, "int": 0, "float": 0.0, "str": ""}[name]
-    if name in _DTYPES and all(shape is not None for _, shape in kinds) and len(set(map(len, shapes))) == 1:
-        return empty_array(shapes, _DTYPES[name])
-    return JsonValue(None)
-
-
-def typed_row(row: Mapping[str, Any], examples: Mapping[str, Any]) -> dict[str, Any]:
-    """`row` with every column, each in the type of its example."""
-    typed = {}
-    for name, example in examples.items():
-        if (value := row.get(name)) is None or type(value) is type(example):
-            typed[name] = value
-        elif isinstance(example, np.ndarray):
-            typed[name] = np.array(value, example.dtype) if value else example
-        else:
-            typed[name] = type(example)(value)
-    return typed
 
 
 @dataclass
@@ -137,25 +79,87 @@ class LineSurvey:
     usual: set[str] = field(default_factory=set)
 
 
-def survey_lines(store: Store, file: File) -> LineSurvey:
-    found, seekable = LineSurvey(), extension(file.name) not in _UNPACKERS and not file.member
+def survey_lines(document: Document) -> LineSurvey:
+    found, file, is_plain = LineSurvey(), document.file, _is_plain(document)
+    seekable = is_plain and not document.is_compressed and not file.member
+    if document.is_compressed and file.size < MB:  # unpacking shows a bomb far sooner than parsing does
+        deque(document.pieces(), 0)
     start, first, rows, size, bad = 0, 1, 0, 0, list[int]()
-    with lines_of(store, file) as lines:
+    with lines_of(document) as lines:
         for number, line in enumerate(lines, 1):
             size += len(line)
-            if (row := parse_line(line)) is not None:
+            if (row := parse_line(line, number)) is not None:
                 found.usual = found.usual & row.keys() if rows or found.runs else set(row)
                 rows += 1
                 for name, value in row.items():
-                    kinds = found.kinds.setdefault(name, set())
-                    if value is not None and _ANY not in kinds:
-                        kinds.add(_kind(value))
+                    if name not in found.kinds:
+                        found.kinds[name] = set()
+                        check_columns(len(found.kinds))
+                    if value is not None and ANY not in found.kinds[name]:
+                        found.kinds[name].add(kind_of(value))
             elif line.strip():
                 bad.append(number)
                 if len(bad) > _MOST_BAD_LINES + rows:
-                    raise ValueError("it is not JSON Lines in UTF-8, with one object on each line")
-            if seekable and size >= _RUN_BYTES:
-                found.runs.append(LineRun(start, first, rows, size, tuple(bad)))
-                start, first, rows, size, bad = start + size, number + 1, 0, 0, []
-    found.runs.append(LineRun(start, first, rows, size, tuple(bad)))
+                    raise ValueError(f"from line {bad[0]} on, {NOT_AN_OBJECT}")
+            if size >= _RUN_BYTES:
+                check_growth(size, file.size)
+                if seekable:
+                    found.runs.append(LineRun(start, first, rows, size, tuple(bad), is_plain))
+                    start, first, rows, size, bad = start + size, number + 1, 0, 0, []
+    found.runs.append(LineRun(start, first, rows, size, tuple(bad), is_plain))
     return found
+
+
+@dataclass
+class JsonLineReader(KeyedReader):
+    """Parses only the lines that are asked for."""
+
+    store: Store
+    encoding: str | None
+    example: dict[str, Any]
+
+    def read(self, chunk: Chunk, rows: np.ndarray) -> Iterator[dict[str, Any]]:
+        file, run, fields = chunk.address
+        with lines_of(Document(self.store, file, file.name, self.encoding), run) as lines:
+            bad = set(run.bad)
+            sound = (line for n, line in enumerate(lines, run.line) if line.strip() and n not in bad)
+            for gap in (np.diff(rows, prepend=-1) - 1).data:
+                if (row := parse_line(next(islice(sound, gap, None), b""))) is None:
+                    raise ValueError("it changed while the upload ran")
+                yield typed_row(fields | row, self.example)
+
+
+def json_source(request: SourceRequest, tables: Sequence[Document], splits: Sequence[str]) -> ChunkedSource:
+    """Reads every file once before the upload, since only all of its rows show a column's type."""
+    files, kinds, added = RowFiles(splits), dict[str, set[Kind]](), {}
+    first: tuple[str, LineSurvey] | None = None
+    for table, split, fields, found in files.survey(request, tables, splits, survey_lines):
+        for line in (line for run in found.runs for line in run.bad):
+            reason = f"Line {line} of {table.url}: {NOT_AN_OBJECT}."
+            files.broken[split].append(Skip(f"{table.file.name}:{line}", reason))
+        if found.kinds:
+            first = first or (table.url, found)
+            if difference := _difference(first[1], found):
+                raise different_columns(table.url, first[0], difference)
+        for name, own in found.kinds.items():
+            kinds.setdefault(name, set()).update(own)
+        added |= {name: value for name, value in fields.items() if value is not None}
+        files.add(table, split, found.runs, fields)
+    example = {name: example_of(own) for name, own in kinds.items()}
+    example |= {name: value for name, value in added.items() if name not in kinds}
+    reader = JsonLineReader(tables[0].store, request.encoding, example)
+    files.divide(reader)
+    return files.source(request, reader)
+
+
+def _difference(ours: LineSurvey, theirs: LineSurvey) -> str | None:
+    """A field that only some rows have, or whose type varies within a file, is no difference."""
+    if lacking := ours.usual - theirs.kinds.keys():
+        return f"it lacks the column {min(lacking)!r}"
+    if extra := theirs.usual - ours.kinds.keys():
+        return f"it has the extra column {min(extra)!r}"
+    for name in sorted(ours.kinds.keys() & theirs.kinds.keys()):
+        one, other = (type(example_of(survey.kinds[name])) for survey in (ours, theirs))
+        if (one is str) != (other is str) and {one, other}.isdisjoint((JsonValue, np.ndarray)):
+            return f"its column {name!r} holds {other.__name__}, not {one.__name__}"
+    return None

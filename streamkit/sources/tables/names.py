@@ -1,8 +1,8 @@
-"""What the names of Parquet, Arrow and JSON Lines files say: their format, their splits and partitions."""
+"""What the names of files of rows say of their splits and partitions, and what a column `split` does."""
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 from urllib.parse import unquote
 
@@ -10,27 +10,33 @@ from streamkit.errors import ConfigError
 from streamkit.sources.documents.splits import FOLDER_NAME
 from streamkit.sources.files.names import SPLIT_NAMES, split_in
 
-PARQUET, ARROW, JSON_LINES = "Parquet", "Arrow", "JSON Lines"
-_ENDINGS = {
-    PARQUET: r"\.(?:parquet|parq|pqt?)(?:\.(?:gz|gzip|snappy|zstd?|brotli|lz4))?",  # the codec of its pages
-    ARROW: r"\.(?:arrows?|feather|ipc)",
-    JSON_LINES: r"\.(?:jsonl|ndjson)(?:\.(?:gz|bz2|xz|zst))?|\.json\.(?:gz|bz2|xz|zst)",
-}
-ANY_ENDING = f"(?i:{'|'.join(_ENDINGS.values())})"
+NO_SPLIT = "its split is empty, or no name for a folder; write one such as train"
 _NUMBERED = re.compile(r"(?P<folder>.*/)?(?P<stem>[^/]+?)[-_.]\d+-of-(?P<total>\d+)[^/]*")
-_NO_SPLIT = re.compile(r"(?i:data|part|shard|chunk|batch)")
+_NOT_A_SPLIT = re.compile(r"(?i:data|part|shard|chunk|batch)")
+_MOST_SPLITS = 32
 _COUNTER = re.compile(r"[-0-9a-f]{16,}|\d+")  # a hash, a UUID or a number
 _PARTITION = re.compile(r"(?:^|(?<=/))([^/=]+)=([^/]*)/")
 
 
-def format_of(name: str) -> str:
-    """The format of a file of rows; or nothing."""
-    return next((kind for kind, ending in _ENDINGS.items() if re.search(f"(?:{ending})$", name, re.I)), "")
+def split_column(columns: Iterable[str]) -> str:
+    return next((name for name in columns if name.lower() == "split"), "")
+
+
+def split_words(cells: Iterable[Any]) -> list[str]:
+    """The split that each cell would name; nothing for one that cannot."""
+    words = ["" if cell is None else str(cell).strip().lower() for cell in cells]
+    usable = set(filter(FOLDER_NAME.fullmatch, set(words)))
+    return [word if word in usable else "" for word in words]
+
+
+def are_splits(words: Collection[str]) -> bool:
+    """Whether these are the different words of a column that names splits: a few, and some of them usual."""
+    return len(words) <= _MOST_SPLITS and any(word in SPLIT_NAMES for word in words)
 
 
 def _numbered_split(name: str) -> str:
     """The Hub puts a split of any name before the number, as in `unsupervised-00000-of-00002`."""
-    if not (match := _NUMBERED.fullmatch(name)) or _NO_SPLIT.fullmatch(stem := match["stem"]):
+    if not (match := _NUMBERED.fullmatch(name)) or _NOT_A_SPLIT.fullmatch(stem := match["stem"]):
         return ""
     last = stem.rpartition("-")[2].lower()
     return last if last in SPLIT_NAMES else stem if FOLDER_NAME.fullmatch(stem) else ""
@@ -59,18 +65,6 @@ def splits_of(names: Sequence[str], url: str) -> list[str]:
                 "folder of one as the source. To pour them together, upload each with --append."
             )
     return splits
-
-
-def missing_pieces(names: Sequence[str]) -> list[str]:
-    """A note for each numbered series of which some files are not there."""
-    series = defaultdict[tuple[str, int], int](int)
-    for match in filter(None, map(_NUMBERED.fullmatch, names)):
-        series[(match["folder"] or "") + match["stem"], int(match["total"])] += 1
-    return [
-        f"Only {count:,} of the {total:,} files of {stem} are there."
-        for (stem, total), count in series.items()
-        if count < total
-    ]
 
 
 def poured_together(names: Sequence[str], splits: Sequence[str]) -> list[str]:

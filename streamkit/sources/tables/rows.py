@@ -1,72 +1,31 @@
-"""What the sources of rows with named columns have in common."""
+"""Sources of rows with named columns, which are decoded a chunk at a time."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
+
+import numpy as np
 
 from streamkit.errors import ConfigError, SampleError, StreamkitWarning
 from streamkit.progress import Bar
-from streamkit.sources.base import Skip, cause_of, is_skippable, with_key
+from streamkit.sources.accounting import check_split_names
+from streamkit.sources.base import Skip, reading, with_key
 from streamkit.sources.chunks import Chunk, ChunkedSource, ChunkReader, row_key
-from streamkit.sources.files.listing import File, where
+from streamkit.sources.documents.document import Document
 from streamkit.sources.files.names import printable, text_hash
 from streamkit.sources.identity import spell_listing
 from streamkit.sources.request import SourceRequest
-from streamkit.stores import Store
+from streamkit.sources.tables.names import NO_SPLIT, are_splits, partitions_of, split_column, split_words
 from streamkit.threads import threaded
 
 T = TypeVar("T")
 
 
-@contextmanager
-def reading(url: str) -> Iterator[None]:
-    """Makes a parser's complaint a `SampleError` that names the file."""
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, SampleError | MemoryError) or not is_skippable(error):
-            raise
-        raise SampleError(f"{url} is damaged or cut short: {cause_of(error)}.") from None
-
-
-def different_columns(url: str, first_url: str, difference: object) -> ConfigError:
-    return ConfigError(
-        f"{url} does not have the columns of {first_url}: {difference}. Write them alike, or upload them "
-        "apart."
-    )
-
-
-def survey_files(
-    request: SourceRequest, store: Store, files: Sequence[File], survey: Callable[[File], T]
-) -> Iterator[T | Skip]:
-    """What `survey` finds in each file, or why it cannot be read."""
-
-    def attempt(file: File) -> T | Skip:
-        try:
-            with reading(where(store, file)):
-                return survey(file)
-        except SampleError as error:
-            return Skip(file.name, str(error))
-
-    found = threaded(attempt, files, 1 if store.folder else 8)
-    yield from Bar(
-        found, "Looking at", len(files), unit=" files", delay=2, leave=False, disable=not request.progress
-    )
-
-
-def file_chunks(file: File, runs: Sequence[Any], fields: Mapping[str, Any]) -> Iterator[Chunk]:
-    """Each run has `rows` and a `size`. `fields` are what the file's folders add to its rows."""
-    first, version = 0, text_hash(spell_listing([file]))
-    for run in runs:
-        yield Chunk(printable(file.name), first, run.rows, run.size, version, (file, run, fields))
-        first += run.rows
-
-
 class KeyedReader(ChunkReader):
     """Gives a row a key, unless it has a column of text with that name."""
 
-    #: A value of each column's type.
+    #: A value of each column's type. Only these columns are read.
     example: dict[str, Any]
 
     def sample(self, name: str, row: int, value: Any) -> Any:
@@ -78,18 +37,88 @@ class KeyedReader(ChunkReader):
             return {"key": key, **fields}
         return fields if isinstance(self.example["key"], str) else with_key("", fields) | {"key": key}
 
+    def cells(self, chunk: Chunk, column: str) -> Iterable[Any]:
+        """All the values of one column."""
+        return (row[column] for row in self.read(chunk, np.arange(chunk.rows)))
 
-class ColumnSource(ChunkedSource):
-    """Rows whose columns are known before they are read."""
 
-    def __init__(
-        self, request: SourceRequest, splits: Mapping[str, Sequence[Chunk]], reader: KeyedReader
-    ) -> None:
-        super().__init__(dict(sorted(splits.items())), reader)
-        self.example = reader.sample("", 0, reader.example)
-        self.notes = []
-        if "split" in reader.example and list(splits) == [""]:
-            self.notes = ["The column split is stored like any other, and divides nothing. Filter on it."]
+class RowFiles:
+    """Each split's chunks, and what cannot be read, as a look into one file after another finds them."""
+
+    def __init__(self, splits: Iterable[str]) -> None:
+        self.chunks: dict[str, list[Chunk]] = {split: [] for split in splits}
+        self.broken: dict[str, list[Skip]] = defaultdict(list)
+
+    def survey(
+        self,
+        request: SourceRequest,
+        tables: Sequence[Document],
+        splits: Sequence[str],
+        look: Callable[..., T],
+    ) -> Iterator[tuple[Document, str, dict[str, Any], T]]:
+        """Each sound file, with its split, the columns that its folders add, and what `look` finds in it."""
+
+        def attempt(table: Document) -> T | SampleError:
+            try:
+                with reading(table.url, "is damaged or cut short"):
+                    return look(table)
+            except SampleError as error:
+                return error
+
+        results = threaded(attempt, tables, 1 if tables[0].store.folder else 8)
+        bar = Bar(
+            results,
+            "Looking at",
+            len(tables),
+            unit=" files",
+            delay=2,
+            leave=False,
+            disable=not request.progress,
+        )
+        partitions = partitions_of([table.file.name for table in tables])
+        for table, split, fields, found in zip(tables, splits, partitions, bar, strict=True):
+            if isinstance(found, SampleError):
+                self.broken[split].append(Skip(table.file.name, str(found)))
+            else:
+                yield table, split, fields, found
+
+    def add(self, table: Document, split: str, runs: Iterable[Any], fields: Mapping[str, Any]) -> None:
+        """Each run has `rows` and a `size`. `fields` are added to its rows."""
+        file, first = table.file, 0
+        name, version = printable(file.name), text_hash(spell_listing([file]))
+        for run in runs:
+            self.chunks[split].append(Chunk(name, first, run.rows, run.size, version, (file, run, fields)))
+            first += run.rows
+
+    def divide(self, reader: KeyedReader) -> None:
+        """If a column `split` names splits, deal the rows out by it, and take it out of them."""
+        column = split_column(reader.example)
+        chunks = [chunk for own in self.chunks.values() for chunk in own if column and chunk.rows]
+        masks = []
+        for chunk in chunks:
+            names = np.array(split_words(reader.cells(chunk, column)))
+            masks += [(name, chunk, np.packbits(names == name)) for name in np.unique(names).tolist()]
+        found = {name for name, _, _ in masks}
+        if not are_splits(found):
+            return
+        check_split_names(found, f"the column {column!r}")
+        del reader.example[column]
+        self.chunks = {name: [] for name in found if name}
+        for name, chunk, mask in masks:
+            rows = np.flatnonzero(np.unpackbits(mask))
+            if name:
+                size = chunk.size * len(rows) // chunk.rows
+                self.chunks[name].append(chunk._replace(rows=len(rows), size=size, mask=mask.tobytes()))
+            for row in [] if name else (rows + chunk.first).tolist():
+                reason = f"{reader.describe_row(chunk.name, row)}: {NO_SPLIT}."
+                self.broken[""].append(Skip(row_key(chunk.name, row), reason))
+
+    def source(
+        self, request: SourceRequest, reader: KeyedReader, kind: Callable[..., ChunkedSource] = ChunkedSource
+    ) -> ChunkedSource:
+        source = kind(dict(sorted(self.chunks.items())), reader)
+        source.example, source.broken = reader.sample("", 0, reader.example), self.broken
+        source.reads = len(source.chunks)
         if len(request.shares) > 1 and isinstance(reader.example.get("key"), str):
             warnings.warn(
                 "Splits are chosen by each row's place, not by its `key`: adding or reordering rows moves "
@@ -97,3 +126,11 @@ class ColumnSource(ChunkedSource):
                 StreamkitWarning,
                 stacklevel=2,
             )
+        return source
+
+
+def different_columns(url: str, first_url: str, difference: object) -> ConfigError:
+    return ConfigError(
+        f"{url} does not have the columns of {first_url}: {difference}. Write them alike, or upload them "
+        "apart."
+    )

@@ -1,7 +1,6 @@
 """A user's table, in any of its forms, as plain columns; and which of its rows each sample gets."""
 
 import os
-import re
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -11,11 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamkit.errors import ConfigError, NotFoundError
-from streamkit.sources.files.listing import locate
-from streamkit.sources.request import Document
+from streamkit.sources.documents.document import Document
+from streamkit.sources.files.listing import File, locate
 from streamkit.sources.tables.arrow.columns import columns_of
 from streamkit.sources.tables.arrow.source import values_by_column
-from streamkit.sources.tables.parsing import parse_table
+from streamkit.sources.tables.parsing import give_types, read_table
 from streamkit.stores import Options
 
 _EXAMPLES = 3
@@ -97,12 +96,12 @@ def _file_columns(path: str | os.PathLike[str], on: str, options: Options | None
     store, entry = locate(path, options)
     if not entry:
         raise NotFoundError(f"There is no file {store.url}. Check the table's name.")
-    url, data = store.url_of(entry.name), store.read(entry.name)
-    if re.match(rb"\s*\[\s*\{", data):
-        raise ConfigError(f"{url} is one JSON list. Save it as JSON Lines, with an object on each line.")
-    table = parse_table(Document(entry.name, url, data), None, on)
+    table = read_table(Document(store, File(entry.name, entry.size, 0), entry.name))
+    if table.separator:
+        table.as_written = {name for name in table.columns if name.lower() in ("key", on.lower())}
+    give_types([table])
     for line, fault in table.faults.items():
-        raise ConfigError(f"Line {line} of {url} cannot be read: {fault}.")
+        raise ConfigError(f"Line {line} of {table.document.url} cannot be read: {fault}.")
     return table.columns
 
 

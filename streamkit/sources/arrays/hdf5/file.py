@@ -4,6 +4,7 @@ import io
 import math
 from collections.abc import Collection, Iterator
 from contextlib import closing, suppress
+from importlib import import_module
 from itertools import islice
 from typing import IO, Any, NamedTuple
 
@@ -11,12 +12,11 @@ import numpy as np
 
 from streamkit.errors import ConfigError
 from streamkit.mds.columns import JsonValue
+from streamkit.quoting import flag
+from streamkit.sources.limits import check_growth, check_sample
 from streamkit.units import GB
 
-HDF5 = ("h5", "hdf5", "hdf", "he5")
 _DEEPEST = 32
-#: Far more than any compression gives. An array that claims more is mostly unwritten.
-_MOST_GROWTH = 2000
 _MOST_ARRAYS_IN_A_SAMPLE = 10_000
 _SELF_CONTAINED = "Copy the data into the file, or upload the files that hold it"
 
@@ -42,6 +42,8 @@ def load_h5py() -> Any:
         import h5py
     except ImportError:
         raise ConfigError("HDF5 files need h5py. Run `pip install h5py`.") from None
+    with suppress(ImportError):
+        import_module("hdf5plugin")  # it adds zstd, Blosc and LZ4
     return h5py
 
 
@@ -108,6 +110,10 @@ class Hdf5File:
         for count, (path, node) in enumerate(self._walk("", self._file)):
             if count > 1000 + self._size // 16:  # less than any link takes
                 raise ValueError("its groups link to each other too many times over")
+            if isinstance(node, self._h5py.Group) and "pandas_type" in node.attrs:
+                raise ValueError(
+                    "pandas wrote it in a form of its own; give `sk.convert` what `read_hdf` returns"
+                )
             if isinstance(node, self._h5py.Dataset) and node.shape is not None:
                 size = self._size_of(path, node)
                 arrays.append(Hdf5Array(path, node.shape, str(node.dtype), size, (node.chunks or (1,))[0]))
@@ -115,8 +121,12 @@ class Hdf5File:
 
     def _size_of(self, path: str, dataset: Any) -> int:
         size: int = math.prod(dataset.shape) * dataset.dtype.itemsize
-        if max((size, *dataset.shape)) > max(GB, _MOST_GROWTH * self._size):
-            raise ValueError(f"{path} has the shape {dataset.shape}, far more than the file holds")
+        check_sample(size / max(1, *dataset.shape[:1], 1))
+        check_growth(max((size, *dataset.shape)), self._size)
+        filters = dataset.id.get_create_plist() if dataset.chunks else None
+        for number in range(filters.get_nfilters()) if filters else ():
+            if not self._h5py.h5z.filter_avail(filters.get_filter(number)[0]):
+                raise ConfigError(f"The HDF5 array {path} needs a plugin. Run `pip install hdf5plugin`.")
         return size
 
     def rows(self, column: str, path: str, start: int, stop: int, raw: bool) -> dict[str, Any]:
@@ -159,7 +169,8 @@ class Hdf5File:
 
 def _is_data(value: Any, dtype: np.dtype) -> bool:
     """HDF5 keeps its own references, such as those to an axis's labels, in attributes too."""
-    h5py = load_h5py()
+    import h5py
+
     return not isinstance(value, h5py.Empty) and (not dtype.hasobject or bool(h5py.check_string_dtype(dtype)))
 
 
@@ -172,7 +183,9 @@ def _plain(column: str, value: Any, raw: bool) -> Any:
     try:
         return value.decode() if isinstance(value, bytes) and not raw else value
     except UnicodeDecodeError:
-        raise ValueError(f"{column} is not UTF-8 text. `--cast {column}=bytes` stores it as it is") from None
+        raise ValueError(
+            f"{column} is not UTF-8 text. `{flag('--cast', f'{column}=bytes')}` stores it as it is"
+        ) from None
 
 
 def decode_hdf5(data: bytes) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from streamkit.errors import SampleError
 from streamkit.mds.index import Index
-from streamkit.sources.arrays.hdf5.plan import FileUnit, Hdf5Plan, reading
+from streamkit.sources.arrays.hdf5.plan import FileUnit, Hdf5Plan, opened_file
 from streamkit.sources.base import Source, single, with_key
 from streamkit.sources.files.listing import where
 from streamkit.sources.files.names import natural, text_hash
@@ -28,7 +28,7 @@ class Hdf5GroupReader:
         samples: dict[int, Any] = {}
         for place, (file, unit) in sorted(enumerate(units), key=lambda pair: pair[1].file.name):
             try:
-                with reading(self.store, file) as opened:
+                with opened_file(self.store, file) as opened:
                     parts = [opened.fields(column, path, self.raw) for column, path in unit.holders.items()]
                 fields = {name: value for part in parts for name, value in part.items()}
                 if unit.label:

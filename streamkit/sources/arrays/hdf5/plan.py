@@ -1,17 +1,16 @@
 """What the HDF5 files of a source hold, and what of that is wrong or left out."""
 
-import io
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from streamkit.errors import ConfigError, SampleError
 from streamkit.sources.arrays.hdf5.file import Hdf5Array, Hdf5File
 from streamkit.sources.arrays.hdf5.units import Hdf5Unit, find_units, holds_rows, names_classes
-from streamkit.sources.base import Skip, Source, cause_of, is_skippable
-from streamkit.sources.files.fetch import read_file
+from streamkit.sources.base import Skip, Source, reading
+from streamkit.sources.files.fetch import open_file
 from streamkit.sources.files.listing import File, where
 from streamkit.sources.files.names import (
     common_folder,
@@ -20,8 +19,9 @@ from streamkit.sources.files.names import (
     split_in,
 )
 from streamkit.sources.files.open_files import open_files
-from streamkit.sources.folders.columns import Question, has_role, is_counted_piece, name_columns
+from streamkit.sources.folders.columns import has_role, is_counted_piece, name_columns
 from streamkit.sources.folders.patterns import compile_pattern
+from streamkit.sources.question import Question
 from streamkit.sources.request import SourceRequest
 from streamkit.stores import Store
 from streamkit.units import MB, format_size
@@ -43,28 +43,18 @@ def are_pieces(files: Collection[File]) -> bool:
 
 
 @contextmanager
-def reading(store: Store, file: File) -> Iterator[Hdf5File]:
+def opened_file(store: Store, file: File) -> Iterator[Hdf5File]:
     """A few files stay open for what is read next. Whatever fails is said of the file."""
     kept = open_files(store)
-    try:
+    if file.member and file.size > _LARGEST_IN_ARCHIVE:
+        size = format_size(file.size)
+        raise ConfigError(f"{where(store, file)} takes {size}, and would be held in memory. Unpack it first.")
+    with reading(where(store, file)):
         if file not in kept:
             for other in [name for name in kept if isinstance(name, File)][:-_KEPT_OPEN]:
                 kept.pop(other).close()
-            kept[file] = Hdf5File(_stream(store, file), file.size)
+            kept[file] = Hdf5File(open_file(store, file, MB), file.size)
         yield kept[file]
-    except Exception as error:
-        if not is_skippable(error) or isinstance(error, ConfigError):
-            raise
-        raise SampleError(f"{where(store, file)} cannot be read: {cause_of(error)}.") from None
-
-
-def _stream(store: Store, file: File) -> Any:
-    if not file.member:
-        return open(store.folder / file.name, "rb") if store.folder else store.open(file.name, file.size)
-    if file.size > _LARGEST_IN_ARCHIVE:
-        size = format_size(file.size)
-        raise ConfigError(f"{where(store, file)} takes {size}, and would be held in memory. Unpack it first.")
-    return io.BytesIO(read_file(store, file))
 
 
 class Hdf5Plan:
@@ -123,7 +113,7 @@ class Hdf5Plan:
 
     def _outline(self, file: File) -> list[Hdf5Array]:
         try:
-            with reading(self.store, file) as opened:
+            with opened_file(self.store, file) as opened:
                 if not (arrays := opened.outline()):
                     raise ValueError("it holds no arrays")
                 return arrays
@@ -170,16 +160,14 @@ class Hdf5Plan:
     def finish(self, source: Source, used: Collection[tuple[File, str]]) -> None:
         """Give the source what is wrong and the names of its classes, and count what it does not use."""
         listing, own = self.request.listing, {file.name for file in self.files}
-        if self.request.optional:
-            raise ConfigError("`optional` is for samples of whole files, not for HDF5 arrays. Leave it out.")
         listing.leave_out([n for n, name in enumerate(listing) if name not in own], "beside the HDF5 files")
-        source.store, source.broken, unused = self.store, dict(self.broken), []
+        source.listing, source.store, source.broken, unused = listing, self.store, dict(self.broken), []
         for file, arrays in self._outlines.items():
             for array in (array for array in arrays if (file, array.path) not in used):
                 if not names_classes(array):
                     unused.append(f"{array.path} in {file.name}")
                     continue
-                with reading(self.store, file) as opened:
+                with opened_file(self.store, file) as opened:
                     names = opened.rows("names", array.path, 0, array.shape[0], False)["names"]
                 if source.metadata.get("classes", names) != names:
                     raise ConfigError(f"{where(self.store, file)} has classes of its own. Upload it apart.")

@@ -11,7 +11,7 @@ import numpy as np
 from streamkit.errors import ConfigError
 from streamkit.mds.index import Index
 from streamkit.sources.arrays.hdf5.file import Hdf5Array
-from streamkit.sources.arrays.hdf5.plan import Hdf5Plan, reading
+from streamkit.sources.arrays.hdf5.plan import Hdf5Plan, opened_file
 from streamkit.sources.base import Skip
 from streamkit.sources.chunks import Chunk, ChunkedSource, ChunkReader
 from streamkit.sources.files.listing import File, where
@@ -19,6 +19,7 @@ from streamkit.sources.files.names import (
     mark_splits,
     text_hash,
 )
+from streamkit.sources.folders.columns import flags
 from streamkit.sources.identity import spell_listing
 from streamkit.stores import Store
 from streamkit.units import MB
@@ -39,7 +40,7 @@ class Hdf5RowReader(ChunkReader):
         columns: dict[str, Any] = {}
         start, stop = chunk.first + int(rows[0]), chunk.first + int(rows[-1]) + 1
         for column, (file, path) in chunk.address.items():
-            with reading(self.store, file) as opened:
+            with opened_file(self.store, file) as opened:
                 columns |= opened.rows(column, path, start, stop, column in self.raw)
         for row in (rows - rows[0]).tolist():
             yield {column: values[row] for column, values in columns.items()}
@@ -98,7 +99,7 @@ def _misfit(store: Store, columns: Columns, first: Columns) -> str | None:
         column, (_, array) = max(columns.items(), key=lambda item: item[1][1].size)
         return (
             f"The arrays in {places} must have the same number of rows, but {lengths}. To leave some out, "
-            f"name the others, as in --column {column}='{mark_splits(array.path)}'."
+            f"name the others, as in {flags({column: mark_splits(array.path)})}."
         )
     ours, theirs = (
         {c: "text" if a.is_text else a.dtype for c, (_, a) in one.items()} for one in (columns, first)

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from streamkit.sources.arrays.hdf5.file import Hdf5Array
 from streamkit.sources.documents.splits import FOLDER_NAME
 from streamkit.sources.files.names import SPLIT_WORD, natural
-from streamkit.sources.folders.columns import Question, are_opposites, flags, has_role
+from streamkit.sources.folders.columns import are_opposites, flags, has_role
 from streamkit.sources.folders.partners import MOST_COLUMNS
+from streamkit.sources.question import Question
 from streamkit.units import MB
 
 _CLASS_NAMES = re.compile(r"(?i:(?:^|[/_])(?:class(?:es|_?names)|label_?names)$)")
@@ -104,7 +105,7 @@ def _are_ids(children: Mapping[str, Tree], rows: bool | None) -> bool:
         if rows and len({array.shape for array in arrays}) == len(arrays[0].shape) == 1:
             return False  # the columns of a table
         one_kind = len({(array.is_text or array.dtype, len(array.shape)) for array in arrays}) == 1
-        return (many and one_kind) or counted >= max(3, 0.8 * len(children))
+        return one_kind and (many or counted >= max(3, 0.8 * len(children)))
     if many or 2 * counted > max(len(children), 2):
         return True
     below = next(below for below in children.values() if below.keys() == form)
@@ -174,7 +175,7 @@ def holds_rows(units: Collection[Hdf5Unit], alone: bool) -> bool | None:
         has_own_values = len(along) < len(unit.arrays) and len(main.shape) <= 3
         if len(along) > 1 or nearly or (len(main.shape) > 1 and not has_own_values):
             return None
-        if is_table and MOST_COLUMNS < len(units) < length:
+        if is_table and 1 < len(units) < length:
             return None
     return False
 

@@ -1,11 +1,15 @@
 """An Arrow schema's columns in a plain form, in which files that hold the same kind of rows agree."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 from pyarrow import types
+
+from streamkit.sources.limits import check_columns
 
 #: The names that lead to a value inside structs. "" stands for the items of a list.
 Path = tuple[str, ...]
@@ -48,13 +52,42 @@ def _own_feature(kind: pa.DataType) -> Any:
     return {"_type": "Uuid"} if getattr(kind, "extension_name", "") == "arrow.uuid" else None
 
 
-def columns_of(schema: pa.Schema) -> list[Column]:
-    """Raises ValueError."""
-    if repeated := [name for name in schema.names if len(schema.get_all_field_indices(name)) > 1]:
-        raise ValueError(f"it has two columns named {repeated[0]!r}")
+def columns_of(schema: pa.Schema, index: Collection[str] = ()) -> list[Column]:
+    """With the columns of an `index`, and without pandas' row numbers. Raises ValueError."""
+    check_columns(len(schema))
+    name, count = max(Counter(schema.names).items(), key=itemgetter(1), default=("", 1))
+    if count > 1:
+        raise ValueError(f"it has two columns named {name!r}")
     noted = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     features = noted.get("info", {}).get("features") or {}
-    return [Column(f.name, plain_type(f.type), _own_feature(f.type) or features.get(f.name)) for f in schema]
+    unnamed = [name for name in _pandas_index(schema) if str(name).startswith("__index_level_")]
+    fields = [field for field in schema if not (field.name in unnamed and types.is_integer(field.type))]
+    fields += [pa.field(name, pa.int64()) for name in index]
+    return [Column(f.name, plain_type(f.type), _own_feature(f.type) or features.get(f.name)) for f in fields]
+
+
+def _pandas_index(schema: pa.Schema) -> list[Any]:
+    return list((schema.pandas_metadata or {}).get("index_columns", ()))
+
+
+def index_ranges(schema: pa.Schema, rows: int) -> dict[str, range]:
+    """By name, an index that pandas notes as a range and does not store. One of another length is stale."""
+    noted = [one for one in _pandas_index(schema) if isinstance(one, dict) and one["name"]]
+    ranges = {str(one["name"]): range(one["start"], one["stop"], one["step"]) for one in noted}
+    return {name: own for name, own in ranges.items() if len(own) == rows and name not in schema.names}
+
+
+def with_fields(
+    batches: Iterable[pa.RecordBatch], fields: Mapping[str, Any], first: int = 0
+) -> Iterator[pa.RecordBatch]:
+    """The batches, from the row `first` on, with a column for each field: one value for all, or a range."""
+    for batch in batches:
+        for name in fields.keys() - batch.schema.names:
+            value, count = fields[name], len(batch)
+            own = value[first : first + count] if isinstance(value, range) else pa.repeat(value, count)
+            batch = batch.append_column(name, pa.array(own))
+        first += len(batch)
+        yield batch
 
 
 def child_feature(feature: Any, name: str) -> Any:
@@ -113,28 +146,18 @@ def class_labels(columns: Sequence[Column]) -> dict[str, list[str]]:
     return {name: names for column in columns for name, names in find(column.feature, column.name) if names}
 
 
-def _common_type(ours: pa.DataType, theirs: pa.DataType) -> pa.DataType | None:
-    """A file in which a column is always null, or a list always empty, has the type null there."""
-    if ours == theirs or types.is_null(ours) or types.is_null(theirs):
-        return theirs if types.is_null(ours) else ours
-    if types.is_large_list(ours) and types.is_large_list(theirs):
-        item = _common_type(ours.value_type, theirs.value_type)
-        return None if item is None else pa.large_list(item)
-    if types.is_struct(ours) and types.is_struct(theirs) and ours.names == theirs.names:
-        inner = [(a.name, _common_type(a.type, b.type)) for a, b in zip(ours, theirs, strict=True)]
-        return None if any(kind is None for _, kind in inner) else pa.struct(inner)
-    return None
-
-
 def common_columns(ours: Sequence[Column], theirs: Sequence[Column]) -> list[Column]:
     """Columns that hold both. Raises ValueError with what `theirs` has instead, as in "it lacks ..."."""
     others, common = {column.name: column for column in theirs}, []
-    for column in ours:
+    for column in ours or theirs:
         if (other := others.pop(column.name, None)) is None:
             raise ValueError(f"it lacks the column {column.name!r}")
-        if (kind := _common_type(column.type, other.type)) is None:
+        schemas = [pa.schema({"": each.type}) for each in (column, other)]
+        try:
+            (kind,) = pa.unify_schemas(schemas, promote_options="permissive").types
+        except pa.ArrowException:
             found, wanted = (str(each.type).replace("large_", "") for each in (other, column))
-            raise ValueError(f"its column {column.name!r} holds {found}, not {wanted}")
+            raise ValueError(f"its column {column.name!r} holds {found}, not {wanted}") from None
         if column.feature and other.feature and class_labels([column]) != class_labels([other]):
             raise ValueError(f"its column {column.name!r} has other classes")
         common.append(Column(column.name, kind, column.feature or other.feature))

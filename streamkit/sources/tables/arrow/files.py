@@ -7,9 +7,11 @@ from typing import IO, Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from streamkit.sources.documents.document import PARQUET, Document
 from streamkit.sources.files.fetch import FetchedSpan, open_file
 from streamkit.sources.files.listing import File
-from streamkit.sources.tables.arrow.columns import Column, array_columns, columns_of
+from streamkit.sources.limits import check_growth, check_sample
+from streamkit.sources.tables.arrow.columns import Column, array_columns, columns_of, index_ranges
 from streamkit.sources.tables.arrow.values import ItemShapes, survey
 from streamkit.stores import Store
 from streamkit.units import MB
@@ -19,6 +21,8 @@ RUN_BYTES = 4 * MB
 _MOST_FETCHED = 32 * MB
 _PADDING = 100  # pyarrow reads this much more of a column that an old parquet-mr wrote
 _BATCH_BYTES, _MOST_BATCH_ROWS = 2 * MB, 4096
+#: About what a value takes on its way to a shard, however little it does in a file.
+_VALUE_BYTES = 32
 _FILE_MAGIC, _CONTINUATION = b"ARROW1", b"\xff" * 4
 
 
@@ -37,6 +41,12 @@ class FileOutline(NamedTuple):
     columns: list[Column]
     runs: list[Run]
     shapes: ItemShapes
+    index: dict[str, range]
+
+
+def _outline(schema: pa.Schema, runs: list[Run], shapes: ItemShapes) -> FileOutline:
+    index = index_ranges(schema, sum(run.rows for run in runs))
+    return FileOutline(columns_of(schema, index), runs, shapes, index)
 
 
 def add_group(runs: list[Run], start: int, rows: int, size: int, most: float) -> None:
@@ -49,7 +59,7 @@ def add_group(runs: list[Run], start: int, rows: int, size: int, most: float) ->
 
 def in_pieces(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
     """As Python's values, rows take many times the room, so only a few are made at once."""
-    step = _rows_at_once(batch)
+    step = _rows_at_once(batch) if len(batch) else 1  # pyarrow crashes on the size of an empty union
     return (batch.slice(start, step) for start in range(0, len(batch), step))
 
 
@@ -65,7 +75,7 @@ class ParquetRows:
         self._footer = _footer(store, file)
 
     def outline(self) -> FileOutline:
-        footer, runs, shapes = self._footer, list[Run](), ItemShapes()
+        footer, runs, shapes, unpacked = self._footer, list[Run](), ItemShapes(), 0
         with open_file(self._store, self._file) as stream:
             parquet = pq.ParquetFile(stream, metadata=footer, buffer_size=RUN_BYTES, pre_buffer=False)
             columns = columns_of(parquet.schema_arrow)
@@ -73,24 +83,42 @@ class ParquetRows:
             repeated = {n: leaf.path for n, leaf in enumerate(leaves) if lists and leaf.max_repetition_level}
             for number in range(footer.num_row_groups):
                 group = footer.row_group(number)
+                parts = list(map(group.column, range(group.num_columns)))
+                unpacked += group.total_byte_size + _VALUE_BYTES * sum(part.num_values for part in parts)
+                check_sample(group.total_byte_size / max(group.num_rows, 1))
+                check_growth(unpacked, self._file.size)
                 add_group(runs, number, group.num_rows, group.total_byte_size, _most(self._file))
                 # The statistics usually show that no list has a null in it, and then none need be read.
-                unsure = [path for n, path in repeated.items() if not _has_no_nulls(group.column(n))]
+                unsure = [path for n, path in repeated.items() if not _has_no_nulls(parts[n])]
                 names = {
                     path[0]
                     for path, nested in lists
                     if None not in shapes.get(path, ())
                     and (nested or any(leaf.startswith(f"{path[0]}.") for leaf in unsure))
                 }
-                for batch in _batches(parquet, [number], sorted(names)) if names else ():
+                for batch in self._batches(parquet, [number], sorted(names)) if names else ():
                     survey(batch, [column for column in columns if column.name in names], shapes)
-        return FileOutline(columns, runs, shapes)
+        return _outline(parquet.schema_arrow, runs, shapes)
 
-    def batches(self, run: Run) -> Iterator[pa.RecordBatch]:
+    def batches(self, run: Run, only: list[str] | None = None) -> Iterator[pa.RecordBatch]:
         groups = range(run.start, run.start + run.groups)
         with self._open(groups) as stream:
             options = {"buffer_size": RUN_BYTES, "pre_buffer": False, "page_checksum_verification": True}
-            yield from _batches(pq.ParquetFile(stream, metadata=self._footer, **options), groups, None)
+            yield from self._batches(pq.ParquetFile(stream, metadata=self._footer, **options), groups, only)
+
+    def _batches(
+        self, parquet: pq.ParquetFile, groups: Sequence[int], names: list[str] | None
+    ) -> Iterator[Any]:
+        for group in groups:
+            # The footer counts a value that is repeated only once, so the first rows show how many to take
+            # next. Where the file is tiny beside its values, any row may be as large as all of them.
+            size, unpacked = self._footer.row_group(group).total_byte_size, 0
+            most = _MOST_FETCHED // size + 1 if size > 100 * self._file.size else _MOST_BATCH_ROWS
+            for batch in parquet.iter_batches(min(32, most), [group], names, use_threads=False):
+                unpacked += batch.nbytes
+                check_growth(unpacked, self._file.size)
+                parquet.reader.set_batch_size(min(_rows_at_once(batch), most))
+                yield batch
 
     def _open(self, groups: range) -> IO[bytes]:
         """Remote groups that are small come in one request, and not in one for each of their columns."""
@@ -119,14 +147,6 @@ def _has_no_nulls(column: pq.ColumnChunkMetaData) -> bool:
     return column.statistics is not None and column.statistics.null_count == 0
 
 
-def _batches(parquet: pq.ParquetFile, groups: Sequence[int], names: list[str] | None) -> Iterator[Any]:
-    # The footer gives only the encoded size, so the first rows show how many to take next.
-    for group in groups:
-        for batch in parquet.iter_batches(32, [group], names, use_threads=False):
-            parquet.reader.set_batch_size(_rows_at_once(batch))
-            yield batch
-
-
 class IpcRows:
     """Reads an Arrow file in either of its forms: Feather's, or the stream that `datasets` saves."""
 
@@ -139,7 +159,7 @@ class IpcRows:
         return open_file(self._store, self._file, RUN_BYTES)
 
     def outline(self) -> FileOutline:
-        runs, shapes = list[Run](), ItemShapes()
+        runs, shapes, unpacked = list[Run](), ItemShapes(), 0
         with self._open() as stream:
             reader = _reader(stream)
             columns, most = columns_of(reader.schema), _most(self._file)
@@ -147,6 +167,8 @@ class IpcRows:
                 most = float("inf")  # its batches depend on the dictionaries before them
             for start, batch in _record_batches(stream, reader, None):
                 add_group(runs, start, len(batch), batch.get_total_buffer_size(), most)
+                unpacked += batch.get_total_buffer_size() + _VALUE_BYTES * len(batch)
+                check_growth(unpacked, self._file.size)
                 if any(array_columns(columns)):
                     batch.validate(full=True)
                     survey(batch, columns, shapes)
@@ -155,9 +177,9 @@ class IpcRows:
             stream.seek(self._file.size - 8)
             if is_stream and stream.read(8) != _CONTINUATION + bytes(4):
                 raise ValueError("it ends without the mark that closes a stream")
-        return FileOutline(columns, runs, shapes)
+        return _outline(reader.schema, runs, shapes)
 
-    def batches(self, run: Run) -> Iterator[pa.RecordBatch]:
+    def batches(self, run: Run, only: list[str] | None = None) -> Iterator[pa.RecordBatch]:
         with self._open() as stream:
             found = _record_batches(stream, _reader(stream), run.start)
             for _, (_, batch) in zip(range(run.groups), found, strict=False):
@@ -184,13 +206,5 @@ def _record_batches(stream: Any, reader: Any, start: int | None) -> Iterator[tup
         start = stream.tell()
 
 
-def read_table(data: bytes) -> tuple[list[Column], list[pa.RecordBatch]]:
-    """All of a file in either format."""
-    stream = pa.BufferReader(data)
-    table = (
-        pq.ParquetFile(stream).read(use_threads=False)
-        if data.startswith(b"PAR1")
-        else _reader(stream).read_all()
-    )
-    table.validate(full=True)
-    return columns_of(table.schema), table.to_batches()
+def rows_in(store: Store, file: File) -> ParquetRows | IpcRows:
+    return (ParquetRows if Document(store, file, file.name).format == PARQUET else IpcRows)(store, file)

@@ -1,8 +1,8 @@
-"""The source and reader of any rows that come as Arrow batches, and those of Parquet and Arrow files."""
+"""Rows that come as Arrow batches, from Parquet and Arrow files or from anywhere else."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import repeat
+from itertools import islice, repeat
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -11,22 +11,21 @@ import pyarrow as pa
 
 from streamkit.errors import ConfigError, SampleError
 from streamkit.mds.index import Index
-from streamkit.sources.base import Skip, cause_of, is_skippable
-from streamkit.sources.chunks import Chunk, RowBatch, row_keys
-from streamkit.sources.files.listing import File, Listing, where
+from streamkit.sources.base import is_skippable, reading
+from streamkit.sources.chunks import Chunk, ChunkedSource, RowBatch, row_keys
+from streamkit.sources.documents.document import Document
+from streamkit.sources.files.listing import where
 from streamkit.sources.request import SourceRequest
-from streamkit.sources.tables.arrow.columns import Column, class_labels, common_columns
-from streamkit.sources.tables.arrow.files import IpcRows, ParquetRows, read_table
-from streamkit.sources.tables.arrow.values import ArrowValues, ItemShapes, as_rows, survey
-from streamkit.sources.tables.names import PARQUET, format_of, partitions_of
-from streamkit.sources.tables.rows import (
-    ColumnSource,
-    KeyedReader,
-    different_columns,
-    file_chunks,
-    reading,
-    survey_files,
+from streamkit.sources.tables.arrow.columns import (
+    Column,
+    class_labels,
+    common_columns,
+    plain_type,
+    with_fields,
 )
+from streamkit.sources.tables.arrow.files import rows_in
+from streamkit.sources.tables.arrow.values import ArrowValues, ItemShapes, as_rows, survey
+from streamkit.sources.tables.rows import KeyedReader, RowFiles, different_columns
 from streamkit.stores import Store
 
 
@@ -37,26 +36,36 @@ class ArrowReader(KeyedReader):
         self.values, self.example = values, values.example()
 
     @abstractmethod
-    def batches(self, chunk: Chunk) -> Iterable[pa.RecordBatch]: ...
+    def batches(self, chunk: Chunk, only: list[str] | None = None) -> Iterable[pa.RecordBatch]:
+        """They need have `only` these columns."""
 
     @abstractmethod
     def read_path(self, path: str) -> bytes:
         """The file of an `Image` or `Audio` cell that has no bytes of its own."""
 
+    def cells(self, chunk: Chunk, column: str) -> Iterator[Any]:
+        return (cell for batch in self.batches(chunk, [column]) for cell in batch.column(column).to_pylist())
+
+    def _columns(self, batch: pa.RecordBatch) -> dict[str, list[Any]]:
+        return self.values.by_column(batch, self.read_path, self.example)
+
     def read(self, chunk: Chunk, rows: np.ndarray) -> Iterator[Any]:
+        """A row at a time, which finds those that are at fault."""
         for numbers, batch in self._chosen(chunk, rows):
-            try:
-                yield from as_rows(self.values.by_column(batch, self.read_path))
-            except Exception:  # to find the rows that are at fault
-                yield from (self._row(batch.slice(n, 1), chunk.name, row) for n, row in enumerate(numbers))
+            for place, row in enumerate(numbers):
+                try:
+                    with reading(self.describe_row(chunk.name, row)):
+                        found: Any = next(as_rows(self._columns(batch.slice(place, 1))))
+                except SampleError as error:
+                    found = error
+                yield found
 
     def batches_of(self, chunk: Chunk, rows: np.ndarray, most: int) -> Iterator[RowBatch]:
         done = 0
         try:
-            for numbers, batch in self._chosen(chunk, rows):
+            for numbers, batch in self._chosen(chunk, chunk.places(rows)):
                 for start in range(0, len(batch), most):
-                    own = numbers[start : start + most]
-                    columns = self.values.by_column(batch.slice(start, most), self.read_path)
+                    own, columns = numbers[start : start + most], self._columns(batch.slice(start, most))
                     found = zip(repeat(chunk.name), own, as_rows(columns))
                     yield RowBatch(len(own), found, self.keyed(columns, row_keys(chunk.name, own)))
                     done += len(own)
@@ -79,14 +88,6 @@ class ArrowReader(KeyedReader):
             f"{self.describe_row(chunk.name, chunk.first + start)} is missing: the file is damaged."
         )
 
-    def _row(self, batch: pa.RecordBatch, name: str, row: int) -> Any:
-        try:
-            return next(as_rows(self.values.by_column(batch, self.read_path)))
-        except Exception as error:
-            if not is_skippable(error):
-                raise
-            return SampleError(f"{self.describe_row(name, row)} cannot be read: {cause_of(error)}.")
-
 
 def _taken(batch: pa.RecordBatch, rows: np.ndarray) -> pa.RecordBatch:
     try:
@@ -95,13 +96,11 @@ def _taken(batch: pa.RecordBatch, rows: np.ndarray) -> pa.RecordBatch:
         return pa.concat_batches([batch.slice(0, 0), *(batch.slice(row, 1) for row in rows.tolist())])
 
 
-class ArrowSource(ColumnSource):
+class ArrowSource(ChunkedSource):
     """Rows with Arrow's types, and the classes that a `ClassLabel` among them names."""
 
-    def __init__(
-        self, request: SourceRequest, splits: Mapping[str, Sequence[Chunk]], reader: ArrowReader
-    ) -> None:
-        super().__init__(request, splits, reader)
+    def __init__(self, splits: Mapping[str, Sequence[Chunk]], reader: ArrowReader) -> None:
+        super().__init__(splits, reader)
         if labels := class_labels(reader.values.columns):
             column = min(labels, key=lambda name: (name not in ("label", "labels"), "." in name))
             self.metadata = {"classes": labels[column]}
@@ -121,10 +120,6 @@ class ArrowSource(ColumnSource):
             self.metadata = {"classes": max(ours, theirs, key=len)}
 
 
-def _rows_in(store: Store, file: File) -> ParquetRows | IpcRows:
-    return (ParquetRows if format_of(file.name) == PARQUET else IpcRows)(store, file)
-
-
 class ArrowFileReader(ArrowReader):
     """Reads runs of row groups or record batches from a store."""
 
@@ -132,23 +127,16 @@ class ArrowFileReader(ArrowReader):
         super().__init__(values)
         self.store = store
 
-    def batches(self, chunk: Chunk) -> Iterator[pa.RecordBatch]:
+    def batches(self, chunk: Chunk, only: list[str] | None = None) -> Iterator[pa.RecordBatch]:
         file, run, fields = chunk.address
-        with reading(where(self.store, file)):
-            for batch in _rows_in(self.store, file).batches(run):
-                for name, value in fields.items():
-                    if name not in batch.schema.names:
-                        batch = batch.append_column(name, pa.repeat(value, len(batch)))
-                yield batch
+        with reading(where(self.store, file), "is damaged or cut short"):
+            yield from with_fields(rows_in(self.store, file).batches(run, only), fields, chunk.first)
 
     def read_path(self, path: str) -> bytes:
         """Someone else's file must not make us upload whatever it names."""
         folder = self.store.folder and Path(self.store.url)  # as users write it, also on Windows
-        name = (
-            Path(path).relative_to(folder).as_posix()
-            if folder and Path(path).is_relative_to(folder)
-            else path
-        )
+        is_inside = folder and Path(path).is_relative_to(folder)
+        name = Path(path).relative_to(self.store.url).as_posix() if is_inside else path
         if Path(name).anchor or ":" in name or ".." in PurePosixPath(name.replace("\\", "/")).parts:
             raise ValueError(
                 f"a cell has only the path {path:.100}, which is outside the source; load the files with "
@@ -157,59 +145,28 @@ class ArrowFileReader(ArrowReader):
         return self.store.read(name)
 
 
-class ArrowFileSource(ArrowSource):
+def arrow_source(request: SourceRequest, tables: Sequence[Document], splits: Sequence[str]) -> ChunkedSource:
     """The rows of Parquet or Arrow files that all have the same columns."""
-
-    def __init__(
-        self, request: SourceRequest, listing: Listing, files: Sequence[File], splits: Sequence[str]
-    ) -> None:
-        store, columns, shapes, first_url = listing.store, list[Column](), ItemShapes(), ""
-        chunks: dict[str, list[Chunk]] = {split: [] for split in splits}
-        broken: dict[str, list[Skip]] = {split: [] for split in splits}
-        outlines = survey_files(request, store, files, lambda file: _rows_in(store, file).outline())
-        partitions = partitions_of([file.name for file in files])
-        for file, split, fields, outline in zip(files, splits, partitions, outlines, strict=True):
-            if isinstance(outline, Skip):
-                broken[split].append(outline)
-            elif outline.columns and any(run.rows for run in outline.runs):
-                url, own = where(store, file), _with_partitions(outline.columns, fields)
-                try:
-                    columns, first_url = common_columns(columns or own, own), first_url or url
-                except ValueError as error:
-                    raise different_columns(url, first_url, error) from None
-                for path, found in outline.shapes.items():
-                    shapes.setdefault(path, set()).update(found)
-                chunks[split] += file_chunks(file, outline.runs, fields)
-        super().__init__(request, chunks, ArrowFileReader(store, ArrowValues(columns, shapes, request.raw)))
-        self.store, self.reads, self.broken = store, len(files) + len(self.chunks), broken
-
-
-def _with_partitions(columns: list[Column], fields: Mapping[str, Any]) -> list[Column]:
-    kinds, names = {int: pa.int64(), str: pa.large_string()}, {column.name for column in columns}
-    added = (Column(name, kinds.get(type(value), pa.null()), None) for name, value in fields.items())
-    return columns + [column for column in added if column.name not in names]
-
-
-def first_rows(store: Store, file: File) -> dict[str, list[Any]]:
-    """The start of a file's columns of text and whole numbers."""
-    rows = _rows_in(store, file)
-    columns, runs, _ = rows.outline()
-    names = [name for name, kind, _ in columns if kind == pa.large_string() or pa.types.is_integer(kind)]
-    batch = next((batch for run in runs for batch in rows.batches(run)), None)
-    return {name: batch.column(name).to_pylist() for name in names} if batch else {}
-
-
-class _SpelledArray(np.ndarray):
-    """A table's row is known again by its values' `repr`, and numpy's own is slow and leaves values out."""
-
-    def __repr__(self) -> str:
-        return f"{self.dtype}{self.shape}{self.tobytes().hex()}"
-
-
-def _spelled(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _spelled(inner) for name, inner in value.items()}
-    return value.view(_SpelledArray) if isinstance(value, np.ndarray) else value
+    files, store = RowFiles(splits), tables[0].store
+    columns, shapes, first_url = list[Column](), ItemShapes(), ""
+    outlines = files.survey(request, tables, splits, lambda table: rows_in(store, table.file).outline())
+    for table, split, fields, outline in outlines:
+        if not (outline.columns and any(run.rows for run in outline.runs)):
+            continue
+        own = {column.name: column for column in outline.columns}
+        for name, value in fields.items():
+            own.setdefault(name, Column(name, plain_type(pa.scalar(value).type), None))
+        try:
+            columns = common_columns(columns, list(own.values()))
+        except ValueError as error:
+            raise different_columns(table.url, first_url, error) from None
+        first_url = first_url or table.url
+        for path, found in outline.shapes.items():
+            shapes.setdefault(path, set()).update(found)
+        files.add(table, split, outline.runs, fields | outline.index)
+    reader = ArrowFileReader(store, ArrowValues(columns, shapes, request.raw))
+    files.divide(reader)
+    return files.source(request, reader, ArrowSource)
 
 
 def values_by_column(columns: Sequence[Column], batches: Sequence[pa.RecordBatch]) -> dict[str, list[Any]]:
@@ -222,11 +179,18 @@ def values_by_column(columns: Sequence[Column], batches: Sequence[pa.RecordBatch
     for batch in batches:
         survey(batch, columns, values.shapes)
     for batch in batches:
-        for name, own in values.by_column(batch, refuse).items():
+        for name, own in values.by_column(batch, refuse, found).items():
             found[name] += own
     return found
 
 
-def table_columns(data: bytes) -> dict[str, list[Any]]:
-    """Those of a file."""
-    return {name: list(map(_spelled, own)) for name, own in values_by_column(*read_table(data)).items()}
+def table_columns(document: Document, only_start: bool) -> dict[str, list[Any]]:
+    """The values in a file; or at its start, those in the columns that could name files."""
+    with reading(document.url, "is damaged or cut short"):
+        rows = rows_in(document.store, document.file)
+        columns, runs, _, index = rows.outline()
+        batches = with_fields((batch for run in runs for batch in rows.batches(run)), index)
+        if only_start:
+            kinds = (pa.large_string(), pa.large_list(pa.large_string()))
+            columns = [one for one in columns if one.type in kinds or pa.types.is_integer(one.type)]
+        return values_by_column(columns, list(islice(batches, 2 if only_start else None)))

@@ -27,7 +27,7 @@ from streamkit.sources.tables.arrow.columns import (
     item_feature,
     plain_type,
 )
-from streamkit.sources.tables.json_lines import empty_array
+from streamkit.sources.tables.json_types import empty_array
 
 #: For each list of numbers that was looked at: the shapes of its items, and None if a row is no array.
 ItemShapes = dict[Path, set[tuple[int, ...] | None]]
@@ -46,6 +46,13 @@ _EXAMPLES: dict[Callable[[Any], bool], Any] = {
     types.is_time: time.min,
     types.is_duration: timedelta(0),
 }
+
+
+def _as_type(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    try:
+        return array.cast(kind)
+    except pa.ArrowNotImplementedError:  # as for polars' categories, and for a column of nulls
+        return pa.array(array.to_pylist(), kind)
 
 
 def _shapes_and_values(array: pa.Array) -> tuple[np.ndarray, pa.Array] | None:
@@ -68,7 +75,7 @@ def survey(batch: pa.RecordBatch, columns: Sequence[Column], found: ItemShapes) 
         if None in found.setdefault(path, set()):
             continue
         array = batch.column(path[0])
-        array = array.cast(plain_type(array.type))
+        array = _as_type(array, plain_type(array.type))
         for name in path[1:]:
             array = pc.struct_field(array, [array.type.get_field_index(name)])
         if (parts := _shapes_and_values(array)) is None:
@@ -97,14 +104,15 @@ class ArrowValues:
     #: Columns of images that are to stay bytes.
     raw: Collection[str] = ()
 
-    def by_column(self, batch: pa.RecordBatch, read_path: Callable[[str], bytes]) -> dict[str, list[Any]]:
+    def by_column(
+        self, batch: pa.RecordBatch, read_path: Callable[[str], bytes], wanted: Collection[str]
+    ) -> dict[str, list[Any]]:
         """`read_path` gets the file of a cell that has only its path."""
-        converted = {}
-        for name, kind, feature in self.columns:
-            array = batch.column(name)
-            array = pa.nulls(len(array), kind) if array.null_count == len(array) else array.cast(kind)
-            converted[name] = self._values(array, feature, (name,), read_path)
-        return converted
+        return {
+            name: self._values(_as_type(batch.column(name), kind), feature, (name,), read_path)
+            for name, kind, feature in self.columns
+            if name in wanted
+        }
 
     def example(self) -> dict[str, Any]:
         """A value of each column's type."""

@@ -1,0 +1,39 @@
+"""How much a file may ask of memory. Each check raises `TooLarge`, with words that follow the file's name."""
+
+from streamkit.units import GB, MB, format_size
+
+LONGEST_LINE = 64 * MB
+#: A shard's offsets have 32 bits, so no sample can be larger.
+LARGEST_SAMPLE = 4 * GB
+MOST_COLUMNS = 50_000
+#: Any file may unpack to this size, and beyond it to this many times its own.
+_ALWAYS_UNPACKED, _MOST_GROWTH = 256 * MB, 10_000
+
+
+class TooLarge(ValueError):
+    """A file is past one of the limits."""
+
+
+def check_line(number: int, size: int) -> None:
+    if size > LONGEST_LINE:
+        raise TooLarge(f"line {number} is over the limit of 64MB; keep large values in files that it names")
+
+
+def check_sample(size: float) -> None:
+    if size >= LARGEST_SAMPLE:
+        raise TooLarge(
+            f"one sample takes {format_size(size)}, and the limit is 4GB; cut it into smaller ones"
+        )
+
+
+def check_columns(count: int) -> None:
+    if count > MOST_COLUMNS:
+        raise TooLarge(f"it is over the limit of {MOST_COLUMNS:,} columns; join values into lists")
+
+
+def check_growth(unpacked: float, stored: int) -> None:
+    if unpacked > max(_ALWAYS_UNPACKED, _MOST_GROWTH * stored):
+        raise TooLarge(
+            f"its {format_size(stored)} unpack to {format_size(unpacked)} or more, and past 256MB the limit "
+            f"is {_MOST_GROWTH:,} times a file's size; if that is right, save it with less compression"
+        )

@@ -1,0 +1,207 @@
+"""Deciding whether a source's tables are its data, and whether their rows can be read as they come."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from streamkit.errors import ConfigError, SampleError
+from streamkit.mds.index import CATALOG_NAME
+from streamkit.quoting import flag
+from streamkit.sources.base import Source, reading
+from streamkit.sources.documents.document import JSON_LIST, SHEET, TABLE_NAME, Document
+from streamkit.sources.files.listing import File
+from streamkit.sources.files.names import (
+    bare_name,
+    base_name,
+    common_folder,
+    extension,
+    is_paperwork,
+    natural,
+    split_in,
+)
+from streamkit.sources.files.values import HDF5, is_media
+from streamkit.sources.question import Question
+from streamkit.sources.request import MOST_DOCUMENTS, SourceRequest
+from streamkit.sources.tables.json_lines import json_source
+from streamkit.sources.tables.names import poured_together, splits_of
+from streamkit.sources.tables.parsing import Table, read_table
+from streamkit.sources.tables.path_columns import AS_TEXT, media_columns
+from streamkit.sources.tables.source import read_listed, table_source
+
+# What the Hub, `datasets` and Spark put beside the rows; Spark's unfinished attempts; a table's log.
+_ACCOMPANYING = re.compile(
+    r"(?:^|/)(?:(?:dataset_\w+\.json|state\.json|_\w+|[^/]*\.(?:py|md|ipynb))$|_temporary/|_delta_log/)"
+)
+_TABLE_LOG = rb"_delta_log/|metadata/(?:v\d+|\d+-[-0-9a-f]+)\.metadata\.json"
+_ANY_TABLE = TABLE_NAME.pattern.removesuffix("$").encode()
+_HEAD_ROWS = 1000
+#: So few other files go with a table, whatever their size.
+_FEW_FILES = 3
+
+
+def open_tables(request: SourceRequest) -> Source | None:
+    """The tables that the user gave, or those that are nearly all that the source holds."""
+    if request.columns or (request.rows is False and not request.table):
+        return None
+    tables = request.chosen or _main_tables(request)
+    if not tables or not (request.table or tables[0].format):
+        return None
+    if tables[0].format not in (SHEET, "") and not _names_files(request, tables):
+        return _streamed(request, tables)
+    listed = [read_listed(request, document) for document in tables]
+    for table, paths in listed:
+        if not paths:
+            _check_stands_alone(request, table)
+    return table_source(request, listed)
+
+
+def _goes_along(name: str) -> bool:
+    return is_paperwork(name) or bool(_ACCOMPANYING.search(name) or CATALOG_NAME.fullmatch(base_name(name)))
+
+
+def _main_tables(request: SourceRequest) -> list[Document]:
+    """Those of the format that takes the most room, if they are the data."""
+    listing = request.listing
+    numbers = {n for n in listing.search(_ANY_TABLE) if TABLE_NAME.search(listing[n])}
+    most = MOST_DOCUMENTS + len(numbers)
+    rest = (n for n, name in enumerate(listing) if n not in numbers and not _goes_along(name))
+    others = list(map(listing.file, islice(rest, most))) if numbers else []
+    paired = {bare_name(file.name) for file in others} & {bare_name(listing[n]) for n in numbers}
+    if len(others) == most or 2 * len(paired) > len(numbers) > 1:  # as `7.jsonl` is with `7.png`
+        return []
+    documents = [one for one in request.documents(numbers) if not _goes_along(one.name)]
+    by_format, known = defaultdict(list), {}
+    for document in documents:
+        # Among many JSON files the first speaks for all, which spares reading each.
+        like = extension(document.name) if len(documents) > MOST_DOCUMENTS else document.name
+        by_format[known[like] if like in known else known.setdefault(like, document.format)].append(document)
+    others += [document.file for document in by_format.pop("", [])]
+    if not by_format:
+        return []
+    tables, *lesser = sorted(by_format.values(), key=_size, reverse=True)
+    if not _are_the_data(tables, others):
+        return []
+    for rivals in lesser:
+        if 2 * _size(rivals) > _size(tables) or any(split_in(rival.name) for rival in rivals):
+            kinds = sorted((tables[0], rivals[0]), key=lambda table: table.format)
+            raise Question(
+                f"{listing.url} holds both {kinds[0].format} and {kinds[1].format} files.",
+                {f"For {one.format}": flag("--table", f"*.{extension(one.name)}") for one in kinds},
+            )
+    if logs := list(listing.search(_TABLE_LOG)):
+        raise ConfigError(
+            f"{listing.url} is a Delta or Iceberg table, as {listing[logs[0]]} shows, so its files may hold "
+            "rows that were deleted or replaced. Read it with its own library, and give `sk.convert` the "
+            "pyarrow Table or RecordBatchReader. To take the files as they are, add --table '*.parquet'."
+        )
+    return tables
+
+
+def _size(documents: Sequence[Document]) -> int:
+    return sum(document.file.size for document in documents)
+
+
+def _are_the_data(tables: Sequence[Document], others: Sequence[File]) -> bool:
+    outweigh = _size(tables) >= 2 * sum(file.size for file in others)
+    if tables[0].format not in (SHEET, JSON_LIST):
+        return outweigh
+    # These formats also hold single samples, such as the recordings `1.csv` and `2.csv`.
+    names = [table.name for table in tables]
+    numbered = len({re.sub(r"\d+", "", name) for name in names}) < len(names)
+    if len(tables) > 1 and (numbered or not any(map(split_in, names))):
+        return False
+    if any(is_media(file.name) for file in others):  # a long table beside a few plots
+        return len(others) <= _FEW_FILES and tables[0].start(2**20).count(b"\n") > 10 * len(others)
+    return outweigh or (len(others) <= _FEW_FILES and not any(extension(f.name) in HDF5 for f in others))
+
+
+def _names_files(request: SourceRequest, tables: Sequence[Document]) -> bool:
+    """Whether the first rows do. Parquet and Arrow can hold their files, and so may name absent ones."""
+    first = tables[0]
+    if request.rows or len(tables) > MOST_DOCUMENTS:
+        return False
+    with suppress(SampleError):  # reading its rows says what is wrong, or skips it
+        if first.is_columnar and request.named:  # listing all that lies around it could take long
+            if not media_columns(read_table(first, most=_HEAD_ROWS)):
+                return False
+        elif first.is_columnar and all(TABLE_NAME.search(n) or _goes_along(n) for n in request.listing):
+            return False
+        head, paths = read_listed(request, first, _HEAD_ROWS)
+        if not paths and not first.is_columnar:
+            _check_stands_alone(request, head)
+        return bool(paths)
+    return False
+
+
+def _check_stands_alone(request: SourceRequest, table: Table) -> None:
+    """A table that names none of the source's files must not be meant to."""
+    if request.rows:
+        return
+    url = table.document.url
+    remedy = "Give the folder that holds them as the source, and the table with --table."
+    for name, example in media_columns(table).items():
+        doubt = f"The column {name!r} of {url} names files, such as {example}, that are not beside it."
+        raise Question(f"{doubt} {remedy}", AS_TEXT)
+    if request.table and any(map(is_media, request.listing)):
+        raise Question(f"No column of {url} names files that are in {request.listing.url}. {remedy}", AS_TEXT)
+
+
+def _streamed(request: SourceRequest, tables: Sequence[Document]) -> Source:
+    """The rows of Parquet, Arrow or JSON files, which are never all in memory."""
+    listing = request.own_files if request.named else request.listing
+    saved = {} if request.named else _saved_splits(request)
+    tables = [table for table in tables if table.name in saved] if saved else tables
+    tables = sorted(
+        (one for one in tables if "_temporary/" not in one.name), key=lambda one: natural(one.name)
+    )
+    names = [table.file.name for table in tables]
+    if saved:
+        splits = [saved[name] for name in names]
+    else:
+        splits = [""] if listing.is_one_file and not listing.members else splits_of(names, listing.url)
+    if tables[0].is_columnar:
+        from streamkit.sources.tables.arrow.source import arrow_source  # pyarrow is slow to import
+
+        source = arrow_source(request, tables, splits)
+    else:
+        source = json_source(request, tables, splits)
+    source.store = tables[0].store
+    source.description, source.listing = f"rows in {len(tables):,} {tables[0].format} file(s)", listing
+    used = set(names)
+    rest = [n for n, name in enumerate(listing) if name not in used and not _goes_along(name)]
+    listing.leave_out(rest, "beside the rows")
+    listing.left_out += [] if request.chosen else poured_together(names, splits)
+    return source
+
+
+def _saved_splits(request: SourceRequest) -> dict[str, str]:
+    """By file, its split in a folder of `save_to_disk`, where `map` leaves other files too."""
+    listing = request.listing
+    files = {one.name: one for one in request.documents(listing.search(rb"state\.json|_dict\.json|\.arrow"))}
+    folders = {name[: name.rfind("/") + 1] for name in files if name.endswith(".arrow")}
+    folders = {folder for folder in folders if f"{folder}state.json" in files}
+    if not folders:
+        return {}
+
+    def find(name: str) -> Document:
+        if name not in files:
+            raise ConfigError(f"{listing.url} lacks {name}, which `save_to_disk` wrote. Copy it again.")
+        return files[name]
+
+    def entry(name: str, key: str) -> Any:
+        with reading(find(name).url):
+            return json.loads(find(name).data)[key]
+
+    def listed(folder: str) -> list[str]:
+        return [find(folder + one["filename"]).name for one in entry(f"{folder}state.json", "_data_files")]
+
+    top = common_folder(list(files))
+    if f"{top}dataset_dict.json" in files:
+        splits = entry(f"{top}dataset_dict.json", "splits")
+        return {name: split for split in splits for name in listed(f"{top}{split}/")}
+    names = [name for folder in sorted(folders) for name in listed(folder)]
+    return dict(zip(names, splits_of(names, listing.url), strict=True))
