@@ -85,10 +85,11 @@ PEERS = {"mosaic": with_mosaic, "mosaic, pooled": with_mosaic_pool, "litdata": w
 def imported(options: Options) -> ModuleType:
     """streamkit, with the modules that an upload imports only when it needs them."""
     sk = options.streamkit("streamkit")
-    for module in pkgutil.iter_modules(importlib.import_module("streamkit.sources").__path__):
-        importlib.import_module(f"streamkit.sources.{module.name}")
-    for name in ("sources.arrow.source", "catalog.scan"):
-        importlib.import_module(f"streamkit.{name}")
+    for module in pkgutil.walk_packages(
+        importlib.import_module("streamkit.sources").__path__, "streamkit.sources."
+    ):
+        importlib.import_module(module.name)
+    importlib.import_module("streamkit.catalog.scan")
     return sk
 
 

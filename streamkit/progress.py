@@ -5,13 +5,16 @@ tqdm shares its lock with forked children, so one that is killed while drawing b
 
 import sys
 import threading
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, TypeVar
 
 from tqdm import std
 from tqdm.auto import tqdm
 
 from streamkit import system
 from streamkit.quoting import visible
+
+T = TypeVar("T")
 
 
 def say(*lines: str) -> None:
@@ -32,3 +35,10 @@ else:
 
     # A thread that held it at the fork does not exist in the child.
     system.at_fork(after_in_child=lambda: Bar.set_lock(threading.RLock()))
+
+
+def passing_bar(
+    items: Iterable[T], doing: str, unit: str, shown: bool, total: int | None = None
+) -> Iterable[T]:
+    """`items`, with a bar that shows only if they take a while, and leaves nothing behind."""
+    return Bar(items, doing, total, unit=f" {unit}", delay=2, leave=False, disable=not shown)

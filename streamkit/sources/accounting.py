@@ -7,12 +7,13 @@ from difflib import get_close_matches
 
 from streamkit.errors import ConfigError, SampleError
 from streamkit.quoting import flag
-from streamkit.sources.documents.document import Document
+from streamkit.sources.documents.document import TABLE_NAME, Document
 from streamkit.sources.files.listing import Listing
 from streamkit.sources.files.names import PATH_HEADING, SPLIT_NAMES, bare_name, base_name, split_in
 from streamkit.sources.files.values import is_media
 from streamkit.sources.question import Question
 from streamkit.sources.request import MOST_DOCUMENTS, SourceRequest
+from streamkit.units import MB
 
 _COUNTED = re.compile(r"(?P<stem>.*?)(?P<number>\d+)-of-(?P<total>\d+)[^/.]*(?P<ending>[^/]*)", re.S)
 _MAY_LIST_SAMPLES = re.compile(r"(?i)\.(?:[ct]sv|jsonl?|ndjson|txt)$")
@@ -36,8 +37,8 @@ def check_series(listing: Listing, skip: bool) -> None:
         pattern, found = f"{stem}*-of-{total}*{ending}", len(present[(stem, ending), total])
         if len(counts) > 1:
             raise ConfigError(
-                f"{listing.url} holds {stem}* in series of {' and of '.join(sorted(counts))} files, so samples "
-                f"may come twice. Remove the older files, or end the source with a glob such as {pattern}."
+                f"{listing.url} holds {stem}* in series of {' and of '.join(sorted(counts))} files, so "
+                f"samples may come twice. Remove the older files, or end the source with the glob {pattern}."
             )
         if found < int(total) and not listing.is_one_file:
             gap = f"Only {found:,} of the {int(total):,} files {pattern} are in {listing.url}."
@@ -64,9 +65,9 @@ def names_samples(document: Document, listing: Listing) -> bool:
     # Any file has numbers in it, so they count as names only under a heading such as `id`.
     if not any(map(PATH_HEADING.search, words)):
         words = {word for word in words if not word.isdigit()}
-    own = (name for name in listing if not _MAY_LIST_SAMPLES.search(name))
+    own = [name for name in listing if not TABLE_NAME.search(name)]
     named = {word for name in own for word in (base_name(name), bare_name(name)) if word in words}
-    return len(named) >= min(max(2, len(listing) / 8), 100)
+    return len(named) >= (min(len(own), max(2, len(own) / 8), 100) or 1)
 
 
 def check_left_out_tables(request: SourceRequest, as_found: str) -> None:
@@ -77,6 +78,12 @@ def check_left_out_tables(request: SourceRequest, as_found: str) -> None:
         return
     documents = [one for one in request.documents(numbers) if not _CHECKSUMS.search(one.name)]
     lists = [document for document in documents if names_samples(document, listing)]
+    for document in documents if len(listing) <= MOST_DOCUMENTS else ():
+        if document.format and document.start(MB).count(b"\n") > 10 * len(listing):
+            raise Question(
+                f"{document.url} has far more rows than there are files beside it, so it may be the data.",
+                {"For its rows": f"{flag('--table', document.name)} --rows", "For the other files": as_found},
+            )
     for document in lists:
         if len(lists) > 1 or _says_more_than_names(document):
             raise Question(
@@ -87,4 +94,4 @@ def check_left_out_tables(request: SourceRequest, as_found: str) -> None:
 
 
 def _says_more_than_names(document: Document) -> bool:
-    return re.search(rb"[\t,;|:]|\.\w+ ", document.start(4096).replace(b":\\", b"")) is not None
+    return re.search(rb"\S[ \t,;|]+\S", document.start(4096)) is not None

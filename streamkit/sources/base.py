@@ -37,7 +37,7 @@ class SampleReader(Protocol):
 
 
 class Source(ABC):
-    """Numbered samples. A subclass needs only `__len__` and `__getitem__`; docs/architecture.md has an example."""
+    """Numbered samples. A subclass needs only `__len__` and `__getitem__`; the manual has an example."""
 
     #: Completes "Found ...", which is printed with the notes.
     description = "samples"

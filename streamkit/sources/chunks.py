@@ -36,7 +36,7 @@ class Chunk(NamedTuple):
         """Where these of its own rows lie among those that are stored."""
         if self.mask is None:
             return rows
-        return np.flatnonzero(np.unpackbits(np.frombuffer(self.mask, np.uint8)))[rows]
+        return np.asarray(np.flatnonzero(np.unpackbits(np.frombuffer(self.mask, np.uint8)))[rows])
 
 
 class RowBatch(NamedTuple):
@@ -55,6 +55,10 @@ def row_key(name: str, row: int) -> str:
 def row_keys(name: str, rows: Iterable[int]) -> list[str]:
     prefix = f"{name}/" if name else ""
     return [f"{prefix}{row}" for row in rows]
+
+
+def as_rows(columns: Mapping[str, Sequence[Any]]) -> Iterator[dict[str, Any]]:
+    return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
 
 
 class ChunkReader(ABC):

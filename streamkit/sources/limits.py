@@ -6,8 +6,10 @@ LONGEST_LINE = 64 * MB
 #: A shard's offsets have 32 bits, so no sample can be larger.
 LARGEST_SAMPLE = 4 * GB
 MOST_COLUMNS = 50_000
-#: Any file may unpack to this size, and beyond it to this many times its own.
-_ALWAYS_UNPACKED, _MOST_GROWTH = 256 * MB, 10_000
+#: The size that any file may unpack to, and how many times its own beyond that.
+STREAMED = 256 * MB, 10_000
+#: As Python's values, a text takes many times its size.
+HELD_IN_MEMORY = 16 * MB, 200
 
 
 class TooLarge(ValueError):
@@ -31,9 +33,11 @@ def check_columns(count: int) -> None:
         raise TooLarge(f"it is over the limit of {MOST_COLUMNS:,} columns; join values into lists")
 
 
-def check_growth(unpacked: float, stored: int) -> None:
-    if unpacked > max(_ALWAYS_UNPACKED, _MOST_GROWTH * stored):
+def check_growth(unpacked: float, stored: int, limit: tuple[int, int] = STREAMED) -> None:
+    always, times = limit
+    if unpacked > max(always, times * stored):
         raise TooLarge(
-            f"its {format_size(stored)} unpack to {format_size(unpacked)} or more, and past 256MB the limit "
-            f"is {_MOST_GROWTH:,} times a file's size; if that is right, save it with less compression"
+            f"its {format_size(stored)} unpack to {format_size(unpacked)} or more, and past "
+            f"{format_size(always)} the limit is {times:,} times a file's size; if that is right, save it "
+            "with less compression"
         )

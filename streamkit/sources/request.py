@@ -186,7 +186,6 @@ class SourceRequest:
                 names,
                 listing.url,
                 listing.in_shards,
-                optional=self.optional,
                 look_like_parts=partial(look_like_parts, listing),
             )
         except Question as question:

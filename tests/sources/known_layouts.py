@@ -1,6 +1,7 @@
 """Lists of file names that are built from known samples."""
 
 import random
+import re
 from typing import NamedTuple
 
 from streamkit.sources.folders.patterns import MISSING
@@ -106,3 +107,15 @@ def same_samples(found, known):
     if len({sample.split for sample in known}) == 1 == len({sample.split for sample in found}):
         return {sample[1:] for sample in found} == {sample[1:] for sample in known}
     return found == known
+
+
+UNRELATED = ["LICENSE", "about.txt", "stats.json", "split.py", "export.log", "summary.csv", "paper.docx"]
+
+
+def strewn(names, seed):
+    """The names, with a few unrelated files at the top and in any of their folders."""
+    rng = random.Random(seed)
+    folders = sorted({name[: slash.end()] for name in names for slash in re.finditer("/", name)})
+    return sorted(
+        names + [rng.choice(["", rng.choice(folders or [""])]) + one for one in rng.sample(UNRELATED, 4)]
+    )

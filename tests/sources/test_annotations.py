@@ -48,10 +48,11 @@ def test_a_table_reads_the_same_however_it_is_saved(src, out, form):
     assert by_key(out) == EXPECTED
 
 
-def test_windows_1252_is_read_with_a_warning(src, out):
+def test_another_encoding_is_refused_until_it_is_named(src, out):
     put(src, IMAGES | {"labels.csv": CSV.encode("cp1252")})
-    with pytest.warns(sk.StreamkitWarning, match="Windows-1252.*café"):
+    with pytest.raises(sk.ConfigError, match="line 3 is not UTF-8.* --encoding cp1252"):
         convert(src, out)
+    run("upload", src, out, "--workers=1", "--encoding", "cp1252")
     assert by_key(out) == EXPECTED
 
 
@@ -117,7 +118,7 @@ def test_a_stray_word_among_numbers_is_pointed_out(src, out):
         (CSV.replace("score", "label"), "two columns named 'label'"),
         (SEMICOLONS.replace("0,5", "1,234"), "'1,234' .* decimal or thousands"),
         (SEMICOLONS.replace("0,5", "1.234"), "'1.234' .* decimal or thousands"),
-        (CSV.replace("dog", "собака").encode("cp1251", "replace"), "Line 2 .* not UTF-8"),
+        (CSV.replace("dog", "собака").encode("cp1251", "replace"), "line 2 is not UTF-8"),
         (b"PK\x03\x04", "workbook"),
         ("", "is empty"),
         ("x,y\n7,8\n", "No column of .* names files"),
@@ -177,7 +178,7 @@ def test_several_coco_files_of_one_split_need_a_choice(src, tmp_path):
 @pytest.mark.parametrize(
     ("document", "message"),
     [
-        (coco(images=[{"id": 1, "file_name": "gone.jpg"}]), "gone.jpg: its file_name is not in"),
+        (coco(images=[{"id": 1, "file_name": "gone.jpg"}]), "Image 1 of .*: gone.jpg is not in"),
         (coco(annotations=[RLE | {"bbox": [1, 2, 3]}]), r"annotation 2 has the bbox \[1, 2, 3\]"),
         (coco(annotations=[RLE | {"image_id": 9}]), "unlisted image 9"),
         (coco(images=coco()["images"] * 2), "share an id"),
@@ -367,10 +368,9 @@ def test_a_table_of_the_files_that_is_not_understood_stops_the_upload(src, out):
 def test_an_odd_split_cell_does_not_merge_the_splits(src, out):
     rows = lines("file,split 0.jpg,train 1.jpg,val 2.jpg,holdout 3.jpg,")
     put(src, pictures("0.jpg 1.jpg 2.jpg 3.jpg") | {"t.csv": rows})
-    with pytest.warns(sk.StreamkitWarning, match="'holdout'; each becomes a split"):
-        with pytest.raises(sk.SampleError, match="Line 5 .* its split is empty"):
-            convert(src, out)
-        convert(put(src, {"t.csv": rows + "val"}), out)
+    with pytest.raises(sk.SampleError, match="Line 5 .* its split is empty"):
+        convert(src, out)
+    convert(put(src, {"t.csv": rows + "val"}), out)
     stored = [sorted(by_key(out, split)) for split in ("train", "val", "holdout")]
     assert stored == [["0.jpg"], ["1.jpg", "3.jpg"], ["2.jpg"]]
 

@@ -53,14 +53,13 @@ PARTNERS = [
 @pytest.mark.parametrize("count", [2, 10])
 def test_many_missing_partners_stop_the_run(src, tmp_path, usual, rare, count):
     put(src, numbered(usual, range(44)) | numbered(rare, range(count)))
-    with pytest.raises(sk.StreamkitError, match="(is|may be) missing") as raised:
+    with pytest.raises(sk.StreamkitError, match="is missing") as raised:
         convert(src, tmp_path / "out")
     assert not (tmp_path / "out").exists()
-    run("upload", src, tmp_path / "less", "--workers=1", *advice(raised, "do without(?: them|,) add"))
+    run("upload", src, tmp_path / "less", "--workers=1", *advice(raised, "do without, add"))
     assert [len(sample) for sample in by_key(tmp_path / "less").values()] == [1] * 44
-    flags = advice(raised, "that have one add") if count == 2 else ["--on-error=skip"]
     with pytest.warns(sk.StreamkitWarning):
-        run("upload", src, tmp_path / "few", "--workers=1", *flags)
+        run("upload", src, tmp_path / "few", "--workers=1", "--on-error=skip")
     assert [len(sample) for sample in by_key(tmp_path / "few").values()] == [2] * count
 
 
@@ -68,7 +67,7 @@ def test_many_missing_partners_stop_the_run(src, tmp_path, usual, rare, count):
 def test_a_few_labels_are_not_dropped_from_pairs(src, out, count):
     put(src, numbered("train_A_N.pt", range(44)) | numbered("train_B_N.pt", range(44)))
     put(src, numbered("train_labels_N.pt", range(count)))
-    with pytest.raises(sk.ConfigError, match="Only a few samples .* train_labels_0.pt"):
+    with pytest.raises(sk.SampleError, match=r"train_labels_\d.pt is missing"):
         convert(src, out)
 
 

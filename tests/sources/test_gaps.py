@@ -15,9 +15,7 @@ def test_the_refusal_offers_to_keep_samples_that_lack_a_file(src, out, labelled)
     put(src, numbered("images/train/N.png", range(100)) | numbered("labels/train/N.npy", labelled))
     with pytest.raises(sk.StreamkitError, match="--optional labels") as raised:
         convert(src, out)
-    shown = run(
-        "upload", src, out, "--workers=1", *advice(raised, "To keep (?:such samples|every sample) add")
-    )
+    shown = run("upload", src, out, "--workers=1", *advice(raised, "To keep such samples add"))
     assert f"{100 - len(labelled)} sample(s) have no labels file" in shown
     stored = by_key(out, "train")
     assert len(stored) == 100

@@ -8,7 +8,7 @@ import pytest
 from streamkit.sources.folders.guess import guess_layout
 from streamkit.sources.folders.patterns import group_files
 from streamkit.sources.question import Question
-from tests.sources.known_layouts import Sample, known_layout, same_samples, samples_of
+from tests.sources.known_layouts import Sample, known_layout, same_samples, samples_of, strewn
 
 
 def readings(question, names):
@@ -16,6 +16,21 @@ def readings(question, names):
     for flags in question.readings.values():
         columns = dict(word.split("=", 1) for word in shlex.split(flags) if "=" in word)
         yield samples_of(group_files(names, columns), names)
+
+
+def outcome(names):
+    """The samples that the names make, or those that each reading of a question would."""
+    try:
+        return samples_of(guess_layout(names), names)
+    except Question as question:
+        return list(readings(question, names))
+
+
+def test_unrelated_files_change_no_layout():
+    for seed in range(300):
+        names, known = known_layout(seed)
+        if len(known) >= 8:  # in a smaller source, two of them would be as many as a column has
+            assert outcome(strewn(names, seed)) == outcome(names), (seed, strewn(names, seed))
 
 
 def test_known_layouts_are_read_rightly_or_asked_about():

@@ -237,7 +237,7 @@ def test_names_that_leave_a_doubt_are_asked_about(src, out, names, message):
 
 def test_a_dry_run_says_what_was_understood(src, out):
     write(src / "train-00000-of-00003.parquet", photos(range(30)))
-    said = run("upload", put(src, {"notes.txt": "x"}), out, "--dry-run")
+    said = run("upload", put(src, {"notes.txt": "x"}), out, "--dry-run", "--on-error=skip")
     for words in (
         "rows in 1 Parquet file",
         "1 of the 3 files",
@@ -450,11 +450,10 @@ def test_files_that_may_be_classes_or_datasets_are_not_joined_in_silence(src, ou
     assert ("poured together" in caplog.text) == unlike
 
 
-@pytest.mark.parametrize("name", ["", "a.json"])
-def test_json_lines_named_as_json_say_so(src, out, name):
+@pytest.mark.parametrize(("name", "count"), [("", 4), ("a.json", 2)])
+def test_json_lines_may_be_named_as_json(src, out, name, count):
     put(src, dict.fromkeys(["a.json", "b.json"], b'{"n": 1}\n{"n": 2}\n'))
-    with pytest.raises(sk.StreamkitError, match=r"a\.json.* must end in \.jsonl"):
-        convert(src / name, out)
+    assert convert(src / name, out).samples == {"": count}
 
 
 @pytest.mark.parametrize("packed", [False, True])

@@ -95,6 +95,7 @@ def test_the_header_of_such_a_table_is_told_from_its_rows(src, out, text, first)
     ("text", "message"),
     [
         ("town,2000,2010\nYork,5,6\nHull,7,8\n", "could be its header or its first row"),
+        ("0,1\n0,2\n1,2\n", "could be its header or its first row"),
         ("By,Ann\nn,x\n1,2\n3,4\n5,6\n", "Lines 1 and 2 .* could both be its header"),
         ("file,y\n1.jpg,5\n2.jpg,6\n", "'file' .* names files, such as 1.jpg, that are not beside it"),
     ],

@@ -1,11 +1,11 @@
-"""A file of many samples in a format that is not read is refused, with a program that converts it."""
+"""A file of many samples in a format that is not read is refused, and the manual has a program for it."""
 
 import gzip
-import json
 import pickle
+import re
 import sqlite3
-import textwrap
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,14 +19,17 @@ BLOB = bytes(range(256))
 LINES = [f"line {n}" for n in range(12)]
 
 
-def follow_the_advice(src, out):
-    """The samples that the refusal's program stores."""
-    with pytest.raises(sk.ConfigError, match="many samples") as raised:
+MANUAL = Path(__file__).parents[2] / "docs" / "layouts.md"
+
+
+def follow_the_advice(src, out, form, path):
+    """The samples that the manual's generator for a format stores."""
+    with pytest.raises(sk.ConfigError, match="Formats that are not read"):
         convert(src, out)
     assert not out.exists()
-    program = textwrap.dedent("\n".join(str(raised.value).splitlines()[1:-1]))
-    program = program.replace('"DEST"', f"{str(out)!r}, shuffle=False, workers=1, progress=False")
-    exec(program, {})
+    section = MANUAL.read_text().partition("## Formats that are not read")[2]
+    exec(re.search(rf"^def {form}_samples.*?(?=^\S)", section, re.M | re.S)[0], names := {})
+    convert(names[f"{form}_samples"](str(path)), out, shuffle=False)
     return [{column: value for column, value in one.items() if column != "key"} for one in samples(out)]
 
 
@@ -52,7 +55,7 @@ def follow_the_advice(src, out):
     ids=lambda value: value.split()[0] if isinstance(value, str) else "",
 )
 def test_a_known_format_is_named(src, out, names, content, form):
-    with pytest.raises(sk.ConfigError, match=rf"(?s){form}.* many samples.*sk\.convert\(samples\(\)"):
+    with pytest.raises(sk.ConfigError, match=rf"(?s){form}.* many samples.*Formats that are not read"):
         convert(put(src, dict.fromkeys(names.split(), content)), out)
     assert not out.exists()
 
@@ -78,24 +81,14 @@ X, Y = np.zeros((20, 3)), np.arange(20)
 )
 def test_any_other_file_that_looks_like_a_dataset_is_stored_only_if_asked(src, out, names, content):
     put(src, dict.fromkeys(names.split(), content))
-    with pytest.raises(sk.ConfigError, match=r"(?s)may hold many samples.* add --no-rows"):
+    with pytest.raises(sk.ConfigError, match=r"(many samples|in each row).* add --no-rows"):
         convert(src, out)
     assert sum(convert(src, out, rows=False).samples.values()) == len(names.split())
 
 
-def test_the_programs_for_sheets_and_arrays_work(src, out, tmp_path):
-    need_module("pandas")
-    put(src, {"a.csv.gz": gzip.compress(b"n;t\n1;x\n2;y\n")})
-    assert follow_the_advice(src, out) == [{"n": 1, "t": "x"}, {"n": 2, "t": "y"}]
-    with pytest.raises(sk.ConfigError, match="Loop over the other such files"):
-        convert(put(src, {"b.csv.gz": BLOB}), tmp_path / "b")
-    arrays = put(tmp_path / "arrays", {"d.npz": {"x": X, "y": Y, "mean": X[0]}})
-    np.testing.assert_equal(follow_the_advice(arrays, tmp_path / "c"), [{"x": X[y], "y": y} for y in Y])
-
-
 def test_an_archive_hides_nothing(src, out):
     put(src, {"a.zip": archive("zip", {"d/0.tfrecord": BLOB, "d/1.tfrecord": BLOB})})
-    with pytest.raises(sk.ConfigError, match="TFRecord.* on a copy on your disk"):
+    with pytest.raises(sk.ConfigError, match="d/0.tfrecord is in TFRecord"):
         convert(src, out)
 
 
@@ -127,23 +120,23 @@ def test_lone_files_that_cannot_be_looked_into_get_a_notice(src, out, tmp_path, 
 def test_the_program_for_sqlite_works(src, out):
     src.mkdir(exist_ok=True)
     with closing(sqlite3.connect(src / "it's.db")) as database, database:
-        database.execute("CREATE TABLE your_table (n, text)")
-        database.executemany("INSERT INTO your_table VALUES (?, ?)", enumerate(LINES))
-    assert follow_the_advice(src, out) == [{"n": n, "text": text} for n, text in enumerate(LINES)]
+        database.execute("CREATE TABLE reviews (n, text)")
+        database.executemany("INSERT INTO reviews VALUES (?, ?)", enumerate(LINES))
+    assert follow_the_advice(src, out, "sqlite", src / "it's.db") == [
+        {"n": n, "text": text} for n, text in enumerate(LINES)
+    ]
 
 
-@pytest.mark.parametrize("name", ["corpus.txt", "all.json"])
-def test_the_programs_for_lines_and_lists_work(src, out, name):
-    rows = [{"text": line} for line in LINES]
-    put(src, {"README.md": "", name: "\n".join(LINES) + "\n" if name.endswith("txt") else json.dumps(rows)})
-    assert follow_the_advice(src, out) == rows
+def test_the_program_for_lines_works(src, out):
+    put(src, {"README.md": "", "corpus.txt": "\n".join(LINES) + "\n"})
+    assert follow_the_advice(src, out, "line", src / "corpus.txt") == [{"text": line} for line in LINES]
 
 
 def test_the_program_for_lmdb_works(src, out):
     with need_module("lmdb").open(str(src)) as env, env.begin(write=True) as records:
         for n in range(5):
             records.put(b"%d" % n, BLOB[n:])
-    assert follow_the_advice(src, out) == [{"data": BLOB[n:]} for n in range(5)]
+    assert follow_the_advice(src, out, "lmdb", src) == [{"data": BLOB[n:]} for n in range(5)]
 
 
 @pytest.mark.parametrize("version", [2, 3])
@@ -153,7 +146,8 @@ def test_the_program_for_zarr_works(src, out, version):
     for name, array in arrays.items():
         group.create_array(name, data=array, chunks=(64, 2)[: array.ndim])
     np.testing.assert_equal(
-        follow_the_advice(src, out), [{"x": [2 * n, 2 * n + 1], "y": n} for n in range(300)]
+        follow_the_advice(src, out, "zarr", src / "d"),
+        [{"x": [2 * n, 2 * n + 1], "y": n} for n in range(300)],
     )
 
 
@@ -166,5 +160,7 @@ def test_the_program_for_tfrecords_works(src, out):
         features = {"photo": {"bytes_list": {"value": [BLOB]}}, "label": {"int64_list": {"value": [n]}}}
         with tf.io.TFRecordWriter(str(src / f"train-0000{n}-of-00002.tfrecord")) as writer:
             writer.write(tf.train.Example(features={"feature": features}).SerializeToString())
-    stored = sorted(follow_the_advice(src, out), key=lambda sample: sample["label"])
+    stored = sorted(
+        follow_the_advice(src, out, "tfrecord", src / "*.tfrecord"), key=lambda sample: sample["label"]
+    )
     assert stored == [{"photo": [BLOB], "label": [n]} for n in range(2)]

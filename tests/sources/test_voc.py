@@ -135,7 +135,9 @@ def test_years_are_joined_and_withheld_annotations_are_no_empty_boxes(src, out):
     withheld = {name: value for name, value in test.items() if not name.endswith(("41.xml", "42.xml"))}
     years = challenge(2007, MAIN) | challenge(2012, MAIN) | withheld
     assert convert(put(src, years), out).samples == {"train": 12, "val": 8, "test": 3}
-    assert [list(sample) for sample in by_key(out, "test").values()] == [["image"]] * 3
+    first, *others = (sample for _, sample in sorted(by_key(out, "test").items()))
+    check_objects(first, xml("", 40), IDS)
+    assert [sample["boxes"] for sample in others] == [None, None]
 
 
 @pytest.mark.parametrize(

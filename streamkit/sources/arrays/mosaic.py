@@ -1,17 +1,16 @@
 """Shards in mosaicml-streaming's JSON, CSV and TSV formats, decoded by its own readers."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamkit.errors import ConfigError, DataError, NotFoundError, SampleError
+from streamkit.errors import ConfigError, DataError
 from streamkit.mds.index import INDEX_NAME, parse_file
 from streamkit.mds.shard import ShardInfo
 from streamkit.sources.arrays.blocks import BlockSource
-from streamkit.sources.base import Source
-from streamkit.sources.files.listing import Listing
+from streamkit.sources.base import Source, reading
 from streamkit.sources.files.names import text_hash
 from streamkit.sources.identity import spell_listing
 from streamkit.sources.request import SourceRequest
@@ -25,7 +24,16 @@ def open_mosaic(request: SourceRequest) -> Source | None:
     indexes = sorted(n for n in names if n.rpartition("/")[2] == INDEX_NAME and n.count("/") <= 1)
     if listing.members or not indexes or not any(n.rpartition("/")[2].startswith("shard.") for n in listing):
         return None
-    return MosaicSource(listing, [""] if INDEX_NAME in indexes else [n.partition("/")[0] for n in indexes])
+    folders = [""] if INDEX_NAME in indexes else [name.partition("/")[0] for name in indexes]
+    seed, count, splits = text_hash(spell_listing(map(listing.file, range(len(listing))))), 0, {}
+    for folder in folders:
+        splits[folder] = list(_shards(listing.store.child(folder), count, seed))
+        count += sum(shard.rows for shard in splits[folder])
+    source = BlockSource(splits, "shards that mosaicml-streaming wrote", listing)
+    source.probes, source.reads = 3, 2 * len(source.blocks)
+    own = tuple(f"{name}/{start}".lstrip("/") for name in folders for start in (INDEX_NAME, "shard."))
+    listing.leave_out([n for n, name in enumerate(listing) if not name.startswith(own)], "beside the shards")
+    return source
 
 
 class MosaicShard(NamedTuple):
@@ -36,51 +44,33 @@ class MosaicShard(NamedTuple):
     first: int
     rows: int
     size: int
+    #: The samples in the splits before its own, and a hash of all the files.
+    before: int
+    seed: int
 
-    def read(self, part: str) -> bytes:
+    def key(self, row: int) -> str:
+        return str(self.first + row)
+
+    def version(self, row: int) -> int:
+        return text_hash(str(self.before + self.first + row), self.seed)
+
+    def describe(self, row: int) -> str:
+        return f"Sample {self.key(row)} of {self.store.url}"
+
+    def read(self, rows: list[int]) -> list[Mapping[str, Any]]:
+        decode = _decoder(self.entry)
+        with reading(self.store.url_of(self.entry["raw_data"]["basename"])):
+            data, offsets = self._part("data"), np.frombuffer(self._part("meta"), "<u4", self.rows + 1, 4)
+            return [decode(data[offsets[row] : offsets[row + 1]]) for row in rows]
+
+    def _part(self, part: str) -> bytes:
         entry = self.entry
         zipped = parse_file(entry[f"zip_{part}"]) if entry["compression"] else None
         info = ShardInfo(entry["samples"], parse_file(entry[f"raw_{part}"]), zipped, entry["compression"])
         return bytes(info.unpack(self.store.read(info.stored.name, info.stored.size)))
 
 
-class MosaicSource(BlockSource[MosaicShard]):
-    """The samples of the mosaic datasets in these folders of a listing, each folder a split."""
-
-    description = "shards that mosaicml-streaming wrote"
-    probes = 3
-
-    def __init__(self, listing: Listing, folders: Sequence[str]) -> None:
-        store = listing.store
-        super().__init__({name: list(_shards(store.child(name) if name else store)) for name in folders})
-        self.store, self.listing, self.reads = store, listing, 2 * len(self.blocks)
-        own = tuple(f"{name}/{start}".lstrip("/") for name in folders for start in (INDEX_NAME, "shard."))
-        listing.leave_out(
-            [n for n, name in enumerate(listing) if not name.startswith(own)], "beside the shards"
-        )
-        self._version = text_hash(spell_listing(map(listing.file, range(len(listing)))))
-
-    def key(self, index: int) -> str:
-        shard, row = self.locate(index)
-        return str(shard.first + row)
-
-    def version(self, index: int) -> int:
-        return text_hash(str(index), self._version)
-
-    def describe(self, index: int) -> str:
-        return f"Sample {self.key(index)} of {self.locate(index)[0].store.url}"
-
-    def read_rows(self, block: MosaicShard, rows: list[int]) -> list[Mapping[str, Any]]:
-        decode = _decoder(block.entry)
-        try:
-            data, offsets = block.read("data"), np.frombuffer(block.read("meta"), "<u4", block.rows + 1, 4)
-            return [decode(data[offsets[row] : offsets[row + 1]]) for row in rows]
-        except (ValueError, LookupError, NotFoundError) as error:
-            url = block.store.url_of(block.entry["raw_data"]["basename"])
-            raise SampleError(f"The shard {url} cannot be read: {error}.") from None
-
-
-def _shards(store: Store) -> Iterator[MosaicShard]:
+def _shards(store: Store, before: int, seed: int) -> Iterator[MosaicShard]:
     first = 0
     try:
         for entry in json.loads(store.read(INDEX_NAME))["shards"]:
@@ -90,7 +80,7 @@ def _shards(store: Store) -> Iterator[MosaicShard]:
             rows, size = entry["samples"], parse_file(entry["raw_data"]).size
             if not 0 <= rows <= size:
                 raise ValueError("a shard claims more samples than it has bytes")
-            yield MosaicShard(store, entry, first, rows, size)
+            yield MosaicShard(store, entry, first, rows, size, before, seed)
             first += rows
     except ConfigError:
         raise

@@ -1,7 +1,7 @@
 """Array files of many samples, cut along their first axis."""
 
 from collections.abc import Mapping
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple, cast
@@ -12,12 +12,13 @@ from streamkit.errors import ConfigError, SampleError
 from streamkit.mds.arrays import is_tensor
 from streamkit.sources.arrays.blocks import BlockSource
 from streamkit.sources.arrays.files import ArrayFile, row_count
-from streamkit.sources.arrays.layout import ArrayOutline, guess_row_layout
+from streamkit.sources.arrays.layout import guess_row_layout
 from streamkit.sources.base import Skip, Source, reading
-from streamkit.sources.files.listing import File, Listing, where
+from streamkit.sources.chunks import as_rows, row_key
+from streamkit.sources.files.listing import File, where
 from streamkit.sources.files.names import extension, text_hash
 from streamkit.sources.files.open_files import open_files
-from streamkit.sources.files.source import FileSample
+from streamkit.sources.files.source import FileReader, FileSample
 from streamkit.sources.files.values import ARRAYS
 from streamkit.sources.folders.patterns import Layout
 from streamkit.sources.folders.source import FolderSource
@@ -28,136 +29,112 @@ from streamkit.threads import threaded
 from streamkit.units import MB
 
 
-def open_arrays(request: SourceRequest) -> Source:
-    listing = request.listing
-    if request.columns:
-        layout = cast(Layout, request.layout)
-    else:
-        layout = guess_row_layout(listing.data(), listing.url, listing.in_shards, partial(_outline, listing))
-    return RowSource(FolderSource(request, layout))
-
-
 class ArrayBlock(NamedTuple):
     """Files that hold the same samples, one in each row."""
 
-    key: str
+    reader: FileReader
+    name: str
     files: Mapping[str, File]
     rows: int
     size: int
-    version: int
+    seed: int
 
-    def row_key(self, row: int) -> str:
-        return f"{self.key}/{row}" if self.key else str(row)
+    def key(self, row: int) -> str:
+        return row_key(self.name, row)
 
+    def version(self, row: int) -> int:
+        return text_hash(self.key(row), self.seed)
 
-class RowSource(BlockSource[ArrayBlock]):
-    """The rows of the files that would otherwise be samples."""
+    def describe(self, row: int) -> str:
+        return f"Row {row} of {', '.join(file.name for file in self.files.values())}"
 
-    description = "array files of many samples"
-    store: Store
-
-    def __init__(self, files: FolderSource) -> None:
-        if files.reader.classes:
-            raise ConfigError(
-                "--rows takes no classes from folders. Give patterns without {label} with --column."
-            )
-        self.store, self.notes, self._spread = files.listing.store, files.notes, files.reader.spread
-        self.broken, self.listing = files.broken, files.listing
-        splits: dict[str, list[ArrayBlock]] = {split: [] for split in files.splits}
-        for split, indices in files.splits.items():
-            samples = files.addresses(indices.tolist())
-            measured = threaded(self._measure, samples, 1 if self.store.folder else 4)
-            for sample, block in zip(samples, measured, strict=True):
-                if isinstance(block, SampleError):
-                    self.broken[split].append(Skip(sample.key, str(block)))
-                elif block.rows:
-                    splits[split].append(block)
-        super().__init__(splits)
-        self.reads, self.probes = files.reads + sum(block.size for block in self.blocks) // MB, 1
-        if self.blocks and all(self._is_seekable(f) for block in self.blocks for f in block.files.values()):
-            self.places, self.probes = self._scattered_order(), 8
-
-    def key(self, index: int) -> str:
-        block, row = self.locate(index)
-        return block.row_key(row)
-
-    def version(self, index: int) -> int:
-        block, row = self.locate(index)
-        return text_hash(block.row_key(row), block.version)
-
-    def describe(self, index: int) -> str:
-        block, row = self.locate(index)
-        return f"Row {row} of {', '.join(file.name for file in block.files.values())}"
-
-    def read_rows(self, block: ArrayBlock, rows: list[int]) -> list[dict[str, Any]]:
-        samples: dict[int, dict[str, Any]] = {row: {} for row in rows}
+    def read(self, rows: list[int]) -> list[dict[str, Any]]:
+        store, columns = self.reader.store, dict[str, list[Any]]()
         runs = [[row for _, row in run] for _, run in groupby(enumerate(rows), lambda at: at[1] - at[0])]
-        for column, file in block.files.items():
-            with reading(where(self.store, file)):
-                arrays = self._open(column, file)
+        for column, file in self.files.items():
+            with reading(where(store, file)), _opened(store, column, file) as arrays:
                 for inner, array in arrays.named.items():
-                    name = inner if inner and self._spread else f"{column}.{inner}" if inner else column
-                    for run in runs:
-                        values = array[run[0] : run[-1] + 1]
-                        values = values.clone() if is_tensor(values) else values  # lets go of the mapping
-                        for row, value in zip(run, values, strict=True):
-                            samples[row][name] = value
-                if self._is_seekable(file):
-                    arrays.close()
-        return list(samples.values())
-
-    def _open(self, column: str, file: File) -> ArrayFile:
-        """A file that cannot seek stays open for the next job, until its column needs another."""
-        if self._is_seekable(file):
-            return ArrayFile(self.store, file)
-        kept = open_files(self.store)
-        if (column, file) not in kept:
-            for other in [name for name in kept if name[0] == column]:
-                kept.pop(other).close()
-            kept[column, file] = ArrayFile(self.store, file)
-        arrays: ArrayFile = kept[column, file]
-        return arrays
-
-    def _is_seekable(self, file: File) -> bool:
-        kind = extension(file.name)
-        return not file.member and (kind == "npy" or (kind != "npz" and self.store.folder is not None))
-
-    def _measure(self, sample: FileSample) -> ArrayBlock | SampleError:
-        key, files, counts, size = sample.key, sample.files, {}, 0
-        for file in files.values():
-            if extension(file.name) not in ARRAYS:
-                raise ConfigError(f"--rows cuts .npy, .npz and .pt files, but not {where(self.store, file)}.")
-            try:
-                with reading(where(self.store, file)), closing(ArrayFile(self.store, file, True)) as arrays:
-                    for inner, array in arrays.named.items():
-                        counts[f"{inner} in {file.name}" if inner else file.name] = row_count(array)
-                    size += sum(getattr(array, "nbytes", 0) for array in arrays.named.values()) or file.size
-            except SampleError as error:
-                return error
-        if len(set(counts.values())) != 1 or (rows := next(iter(counts.values()))) is None:
-            listed = ", ".join(f"{name} has {'none' if n is None else n}" for name, n in counts.items())
-            return SampleError(
-                f"The arrays in {self.store.url} must have the same number of rows, but {listed}."
-            )
-        return ArrayBlock(key, files, rows, size, text_hash(spell_rows(key, files, rows)))
-
-    def _scattered_order(self) -> np.ndarray:
-        """An order that takes stretches of rows from all over, each long enough to be worth a request."""
-        total = sum(block.size for block in self.blocks)
-        stretch, places = min(4 * MB, max(total // 4096, 0 if self.store.folder else MB)), []
-        for block in self.blocks:
-            step = max(1, stretch * block.rows // max(block.size, 1))
-            hashes = [text_hash(block.row_key(row), 3) for row in range(0, block.rows, step)]
-            places.append(np.repeat(np.array(hashes, np.uint64), step)[: block.rows])
-        return np.concatenate(places)
+                    name = inner if inner and self.reader.spread else f"{column}.{inner}".removesuffix(".")
+                    parts = (array[run[0] : run[-1] + 1] for run in runs)
+                    # A copy lets go of the file's mapping.
+                    columns[name] = [
+                        row for part in parts for row in (part.clone() if is_tensor(part) else part)
+                    ]
+        return list(as_rows(columns))
 
 
-def _outline(listing: Listing, number: int) -> ArrayOutline | None:
-    with suppress(SampleError), reading(""):  # reading its rows will say what is wrong
-        with closing(ArrayFile(listing.store, listing.file(number), shapes_only=True)) as arrays:
-            row_types = {
-                name: (str(getattr(array, "dtype", "")), tuple(getattr(array, "shape", ()))[1:])
-                for name, array in arrays.named.items()
-            }
-            return ArrayOutline(row_types, set(map(row_count, arrays.named.values())))
-    return None
+def open_arrays(request: SourceRequest) -> Source:
+    """The rows of the files that would otherwise be samples."""
+    listing, store = request.listing, request.listing.store
+    files = FolderSource(
+        request, cast(Layout, request.layout) if request.columns else guess_row_layout(listing)
+    )
+    if files.reader.classes:
+        raise ConfigError(
+            "--rows takes no classes from folders. Give patterns without {label} with --column."
+        )
+    splits: dict[str, list[ArrayBlock]] = {split: [] for split in files.splits}
+    for split, indices in files.splits.items():
+        samples = files.addresses(indices.tolist())
+        for block in threaded(partial(_measure, files.reader), samples, 1 if store.folder else 4):
+            if isinstance(block, Skip):
+                files.broken[split].append(block)
+            elif block.rows:
+                splits[split].append(block)
+    source = BlockSource(splits, "array files of many samples", listing)
+    blocks = [block for own in splits.values() for block in own]
+    size = sum(block.size for block in blocks)
+    source.notes, source.broken, source.reads, source.probes = (
+        files.notes,
+        files.broken,
+        files.reads + size // MB,
+        1,
+    )
+    if blocks and all(_is_seekable(store, file) for block in blocks for file in block.files.values()):
+        # Each stretch of rows is long enough to be worth a request.
+        stretch = min(4 * MB, max(size // 4096, 0 if store.folder else MB))
+        source.places, source.probes = np.concatenate([_scattered(block, stretch) for block in blocks]), 8
+    return source
+
+
+def _opened(store: Store, column: str, file: File) -> AbstractContextManager[ArrayFile]:
+    """A file that cannot seek stays open for the next job, until its column needs another."""
+    if _is_seekable(store, file):
+        return closing(ArrayFile(store, file))
+    kept = open_files(store)
+    if (column, file) not in kept:
+        for other in [name for name in kept if name[0] == column]:
+            kept.pop(other).close()
+        kept[column, file] = ArrayFile(store, file)
+    return nullcontext(kept[column, file])
+
+
+def _is_seekable(store: Store, file: File) -> bool:
+    kind = extension(file.name)
+    return not file.member and (kind == "npy" or (kind != "npz" and store.folder is not None))
+
+
+def _measure(reader: FileReader, sample: FileSample) -> ArrayBlock | Skip:
+    store, key, counts, size = reader.store, sample.key, {}, 0
+    for file in sample.files.values():
+        if extension(file.name) not in ARRAYS:
+            raise ConfigError(f"--rows cuts .npy, .npz and .pt files, but not {where(store, file)}.")
+        try:
+            with reading(where(store, file)), closing(ArrayFile(store, file, shapes_only=True)) as arrays:
+                for inner, array in arrays.named.items():
+                    counts[f"{inner} in {file.name}" if inner else file.name] = row_count(array)
+                size += sum(getattr(array, "nbytes", 0) for array in arrays.named.values()) or file.size
+        except SampleError as error:
+            return Skip(key, str(error))
+    rows, *others = set(counts.values()) or [None]
+    if others or rows is None:
+        listed = ", ".join(f"{name} has {'none' if n is None else n}" for name, n in counts.items())
+        return Skip(key, f"The arrays in {store.url} must have the same number of rows, but {listed}.")
+    return ArrayBlock(reader, key, sample.files, rows, size, text_hash(spell_rows(key, sample.files, rows)))
+
+
+def _scattered(block: ArrayBlock, stretch: int) -> np.ndarray:
+    """Places for a block's rows, in an order that takes `stretch` bytes at a time from all over."""
+    step = max(1, stretch * block.rows // max(block.size, 1))
+    hashes = [text_hash(block.key(row), 3) for row in range(0, block.rows, step)]
+    return np.repeat(np.array(hashes, np.uint64), step)[: block.rows]

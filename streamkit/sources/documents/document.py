@@ -18,7 +18,7 @@ from streamkit.sources.files.fetch import open_file
 from streamkit.sources.files.listing import File, where
 from streamkit.sources.files.names import extension
 from streamkit.sources.files.text import decode_text
-from streamkit.sources.limits import check_growth
+from streamkit.sources.limits import HELD_IN_MEMORY, check_growth
 from streamkit.stores import Store
 from streamkit.units import MB
 
@@ -93,18 +93,18 @@ class Document:
         with self.open(size) as stream:
             return stream.read(size)
 
-    def pieces(self) -> Iterator[bytes]:
-        """Its content in pieces, up to the limit on how far a file may unpack."""
+    def pieces(self, limit: tuple[int, int]) -> Iterator[bytes]:
+        """Its content in pieces, up to a limit on how far a file may unpack."""
         size = 0
         with self.open(16 * MB) as stream:
             while piece := stream.read(16 * MB):
                 size += len(piece)
-                check_growth(size, self.file.size)
+                check_growth(size, self.file.size, limit)
                 yield piece
 
     @cached_property
     def data(self) -> bytes:
-        return b"".join(self.pieces())
+        return b"".join(self.pieces(HELD_IN_MEMORY))
 
     @property
     def text(self) -> str:

@@ -145,8 +145,8 @@ class FileFinder:
             for written, reason in list(check(matches)):
                 other = self.names[matches.pop(written).number]
                 found[written] = (
-                    f"{ABSENT} {self.place} ({other} is not taken for it, since {reason}; if that is the file, "
-                    "write its path so)"
+                    f"{ABSENT} {self.place} ({other} is not taken for it, since {reason}; if that is the "
+                    "file, write its path so)"
                 )
         return {path: match if isinstance(match, str) else match.number for path, match in found.items()}
 

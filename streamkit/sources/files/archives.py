@@ -73,8 +73,8 @@ def list_members(store: Store, archive: File) -> list[tuple[str, int, Member]]:
             raise DataError(f"{name} in {url} takes {format_size(size)}; the limit is 4GB. Unpack it first.")
         if members.setdefault(name, (name, size, member))[2] != member and not is_junk(name):
             raise ConfigError(
-                f"{name} is in {url} twice, so one would be lost. Make the archive again with a name for each; "
-                "or unpack it, which keeps the last."
+                f"{name} is in {url} twice, so one would be lost. Make the archive again with a name for "
+                "each; or unpack it, which keeps the last."
             )
     return list(members.values())
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import IO
 
 from streamkit.errors import DataError, SampleError, StoreError
-from streamkit.progress import Bar
+from streamkit.progress import passing_bar
 from streamkit.sources.base import is_skippable, single
 from streamkit.sources.files.archives import read_members
 from streamkit.sources.files.listing import File, Listing
@@ -57,7 +57,7 @@ def read_all(
     ordered = sorted(numbers)
     batches = (ordered[at : at + _FILES_AT_ONCE] for at in range(0, len(ordered), _FILES_AT_ONCE))
     found = (data for batch in batches for data in read_files(listing.store, list(map(listing.file, batch))))
-    bar = Bar(found, "Reading", len(ordered), unit=" files", delay=2, leave=False, disable=not progress)
+    bar = passing_bar(found, "Reading", "files", progress, len(ordered))
     return zip(ordered, bar, strict=True)
 
 

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from streamkit.errors import ConfigError, NotFoundError
 from streamkit.mds.index import CATALOG_NAME, INDEX_NAME
-from streamkit.progress import Bar
+from streamkit.progress import passing_bar
 from streamkit.sources.files.names import SPLIT_NAMES, extension, is_junk, is_paperwork, text_hash
 from streamkit.stores import Entry, Location, Options, Store, open_store
 from streamkit.stores.local import LocalStore
@@ -173,7 +173,7 @@ def locate(location: Location, options: Options | None) -> tuple[Store, Entry | 
 def scan(
     store: Store, only: Entry | None, outputs: Iterable[Store], progress: bool, glob: str = ""
 ) -> Listing:
-    """The files below `store`; or `only` that one; or those that `glob` matches, and that are in its folders."""
+    """The files below `store`, or `only` that one. A `glob` chooses among them, or among their folders."""
     root = store.url.rstrip("/") + "/"
     urls = [output.url.rstrip("/") + "/" for output in outputs]
     if root in urls and only is None:
@@ -186,7 +186,7 @@ def scan(
         matches = re.compile(pattern.replace(r"\?", "[^/]") + "(?:/|$)", re.S).match
         entries = (entry for entry in entries if matches(entry.name))
     sharded = set()
-    for entry in Bar(entries, "Listing", unit=" files", delay=2, leave=False, disable=not progress):
+    for entry in passing_bar(entries, "Listing", "files", progress):
         if not entry.name.startswith(ours):
             listing.add(entry.name, entry.size, entry.version)
             if ".mds" in entry.name and _SHARD.fullmatch(base := entry.name.rpartition("/")[2]):

@@ -13,8 +13,8 @@ def decode_text(data: bytes, encoding: str | None = None) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(
-            f"line {line} is not {(encoding or 'UTF-8')} text. Save the file as UTF-8, or give the upload its "
-            "encoding, as in --encoding cp1252"
+            f"line {line} is not {(encoding or 'UTF-8')} text. Save the file as UTF-8, or give the upload "
+            "its encoding, as in --encoding cp1252"
         ) from None
 
 

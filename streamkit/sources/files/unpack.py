@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from streamkit.errors import NotFoundError
-from streamkit.progress import Bar
+from streamkit.progress import passing_bar
 from streamkit.sources.files.archive_folders import archive_folders
 from streamkit.sources.files.archives import list_members
 from streamkit.sources.files.listing import File, Listing
@@ -55,7 +55,7 @@ def _add_loose(listing: Listing, outer: Listing, archives: Sequence[File]) -> No
 
 def unpacked(outer: Listing, archives: Sequence[File], progress: bool) -> Listing:
     found = threaded(lambda archive: list_members(outer.store, archive), archives, 8)
-    bar = Bar(found, "Listing", len(archives), unit=" archives", delay=2, leave=False, disable=not progress)
+    bar = passing_bar(found, "Listing", "archives", progress, len(archives))
     contents = list(zip(archives, bar, strict=True))
     listing = Listing(outer.store, outer.url)
     folders, listing.in_shards = archive_folders({a.name: [m[0] for m in members] for a, members in contents})

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
 from streamkit.quoting import flag
+from streamkit.sources.files.names import extension
 
 _PICTURE = re.compile(r"(?i:im|imgs?|images?)")
 # Words that name a part of a sample, and so are not the name of a class.
@@ -33,15 +34,23 @@ def _words(pattern: str) -> list[str]:
     return re.findall(r"[^\W_]+", re.sub(r"\{\w+\}", " ", pattern.rpartition(".")[0] or pattern))
 
 
-def name_columns(patterns: Mapping[str, set[str]]) -> dict[str, str]:
-    """Names from the words that set each pattern apart, or else from its files' extensions."""
+def name_columns(patterns: Collection[str], found: Mapping[str, set[str]] | None = None) -> dict[str, str]:
+    """Names from the words that set each pattern apart, or else from its extension.
+
+    `found` has the extensions of the files of each pattern that ends in `{image}`.
+    """
     words = {pattern: _words(pattern) for pattern in patterns}
     uses = Counter(word for found in words.values() for word in set(found))
     columns: dict[str, str] = {}
-    for pattern, kinds in patterns.items():
+    for pattern in patterns:
+        kinds = found[pattern] if found else {extension(pattern)}
         fewest = min((uses[word] for word in words[pattern] if uses[word] < len(patterns)), default=0)
         own = dict.fromkeys(word for word in words[pattern] if uses[word] == fewest)
-        kind = (min(kinds) or "data") if len(kinds) == 1 and "*.{image}" not in pattern else "image"
+        kind = (
+            (min(kinds) or "data")
+            if len(kinds) == 1 and "*.{image}" not in pattern and "{image}" not in kinds
+            else "image"
+        )
         name = "_".join(own) or kind
         while name in columns or name == "key":
             name += f"_{kind}"

@@ -2,16 +2,15 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from streamkit.sources.files.names import common_folder, extension, mark_splits, split_in
+from streamkit.sources.files.names import extension, mark_splits, split_in
 from streamkit.sources.folders.columns import (
     differ_in_words,
     flags,
     is_role,
     one_column,
-    part_hints,
 )
 from streamkit.sources.folders.overlooked import (
     ask_about_merged_splits,
@@ -21,7 +20,7 @@ from streamkit.sources.folders.overlooked import (
 from streamkit.sources.folders.partners import MOST_COLUMNS, Pairing, Verdict, find_partners
 from streamkit.sources.folders.patterns import MISSING, Layout, compile_pattern, group_files
 from streamkit.sources.folders.repeats import with_repeats_as_samples
-from streamkit.sources.folders.rules import COMMON_RULES, WHOLE_NAME, split_name
+from streamkit.sources.folders.rules import WHOLE_NAME, split_name
 from streamkit.sources.folders.survey import CutName, Survey, nearly_all
 from streamkit.sources.question import Question
 
@@ -35,7 +34,6 @@ def guess_layout(
     place: str = "the source",
     in_shards: bool = False,
     rows: bool = False,
-    optional: Collection[str] = (),
     look_like_parts: Callable[[dict[str, list[int]]], bool] = lambda files: False,
 ) -> Layout:
     """Files that have the same ids are partners; otherwise each file is a sample. Raises a `Question`.
@@ -45,7 +43,6 @@ def guess_layout(
         place: Where they are, for messages.
         in_shards: Whether the top folders stand for numbered archives, and so mean nothing.
         rows: Whether each file holds many samples, so that even one of each column is a source.
-        optional: The columns that a sample may lack.
         look_like_parts: Whether the contents of some files, by column, show that they belong together.
 
     Example:
@@ -53,52 +50,37 @@ def guess_layout(
         {'images': 'images/{key}.{image}', 'masks': 'masks/{key}.{image}'}
     """
     survey = Survey(names, place, in_shards)
-    pairings = [one for one in find_partners(survey, rows) if not _has_parts_for_splits(one.layout)]
-    if len(pairings) == 1 and (pairing := pairings[0]).verdict(rows) is Verdict.PARTS:
-        if not rows and pairing.may_be_classes and not look_like_parts(pairing.examples):
-            _ask_about_parts(survey, pairing)
-        survey, layout = pairing.survey, pairing.layout
-        layout.advice = pairing.advice_on_gaps()
-        layout = with_rare_partners(survey, layout, [pairing.rule], optional) or layout
-        if not rows and (fewer := with_repeats_as_samples(names, layout)):
-            raise Question(
-                f"In {place}, the files with one id come in like sets ({', '.join(layout.patterns)}).",
-                {"For a sample per set": fewer.flags, "For one sample with them all": layout.flags},
-            )
-    else:
-        if pairings:
-            _ask_about_parts(survey, *pairings)
-        try:
-            layout = single_files(survey)
-        except Question:
-            if found := with_rare_partners(survey, None, COMMON_RULES, optional):  # a better explanation
-                return found
-            raise
-        layout = with_rare_partners(survey, layout, COMMON_RULES, optional) or layout
-    if len(layout.patterns) == 1 or _has_parts_for_splits(layout):
-        ask_about_parted_files(survey, layout)
-    else:  # a split with one column may name its parts in another way than the rest do
-        for split in (split for split in layout.splits.values() if split.has_column.sum() == 1):
+    pairing = find_partners(survey, rows)
+    is_sure = pairing and pairing.verdict(rows) is Verdict.PARTS
+    if pairing and not (
+        is_sure and (rows or not pairing.may_be_classes or look_like_parts(pairing.examples))
+    ):
+        _ask_about_parts(survey, pairing)
+        pairing = None
+    layout = with_rare_partners(pairing.survey if pairing else survey, pairing)
+    layout = layout or (pairing.layout if pairing else single_files(survey))
+    if not rows and (fewer := with_repeats_as_samples(names, layout)):
+        raise Question(
+            f"In {place}, the files with one id come in like sets ({', '.join(layout.patterns)}).",
+            {"For a sample per set": fewer.flags, "For one sample with them all": layout.flags},
+        )
+    for split in layout.splits.values() if pairing else [None]:
+        if split is None:
+            ask_about_parted_files(survey, layout)
+        elif split.has_column.sum() == 1:  # it may name its parts in another way than the rest do
             own = [names[number] for number in split.files[split.files != MISSING].tolist()]
             ask_about_parted_files(Survey(own, place, in_shards), layout)
     ask_about_merged_splits(survey, layout)
     return layout
 
 
-def _has_parts_for_splits(layout: Layout) -> bool:
-    """Whether a folder such as `ground_truth/` was taken for a split."""
-    return any(map(part_hints, layout.splits))
-
-
-def _ask_about_parts(survey: Survey, pairing: Pairing, rival: Pairing | None = None) -> None:
+def _ask_about_parts(survey: Survey, pairing: Pairing) -> None:
     readings = {"For parts": pairing.layout.flags}
-    if rival:
-        readings[f"For the parts {', '.join(rival.columns)}"] = rival.layout.flags
     if fewer := with_repeats_as_samples(survey.names, pairing.layout):
-        readings.setdefault(f"For the parts {', '.join(fewer.patterns)}", fewer.flags)
+        readings[f"For the parts {', '.join(fewer.patterns)}"] = fewer.flags
     with suppress(Question):
         alone = single_files(survey)
-        if alone.labelled and not rival and pairing.is_within_classes:
+        if alone.labelled and pairing.is_within_classes:
             return
         readings["For classes" if alone.labelled else "For separate samples"] = flags(alone.patterns)
     if pairing.as_classes:
@@ -122,12 +104,6 @@ def single_files(survey: Survey) -> Layout:
             "name the file that lists them with --table or --coco."
         )
     cuts = [cut for cut in survey.cuts if patterns[0].endswith(WHOLE_NAME.pattern(cut.rest) or "")]
-    kept = [cut.name for cut in cuts]
-    if not survey.has_split_head and len(common_folder(kept)) > len(survey.wrapper):
-        # A stray file beside the folder that wraps the others must not hide their classes or splits.
-        inner = single_files(Survey(survey.names, survey.place, survey.in_shards, kept))
-        if inner.labelled or len(inner.splits) > 1:
-            return inner
     pattern = _with_late_split(survey, patterns[0], cuts)
     if "{label}" not in pattern and _has_classes(survey, pattern, cuts):
         pattern = pattern.replace("{key}", "{label}/{key}")

@@ -3,23 +3,23 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
 
-from streamkit.sources.files.names import extension, is_paperwork, loosely
+from streamkit.sources.files.names import extension, loosely
 from streamkit.sources.folders.columns import (
     differ_in_words,
     flags,
     has_role,
     is_role,
     name_columns,
-    optional_flags,
     part_hints,
 )
-from streamkit.sources.folders.partners import MOST_COLUMNS
-from streamkit.sources.folders.patterns import Layout, compile_pattern, group_files
-from streamkit.sources.folders.rules import LayoutRule, split_name
+from streamkit.sources.folders.partners import Pairing
+from streamkit.sources.folders.patterns import Layout, group_files
+from streamkit.sources.folders.rules import COMMON_RULES, LayoutRule, split_name
 from streamkit.sources.folders.survey import Survey, some_of
 from streamkit.sources.question import Question
+
+_FEW = 3
 
 
 def ask_about_merged_splits(survey: Survey, layout: Layout) -> None:
@@ -70,7 +70,7 @@ def _columns_like(*names: str) -> dict[str, str]:
     first, second = (name.split("/")[:-1] for name in names)
     if first != second and first[-1:] == second[-1:]:
         patterns = [pattern.replace(f"/{first[-1]}/{{key}}", "/{key}") for pattern in patterns]
-    return name_columns({pattern: {extension(pattern)} for pattern in patterns})
+    return name_columns(dict.fromkeys(patterns))
 
 
 def _bare_id(name: str) -> str:
@@ -80,66 +80,30 @@ def _bare_id(name: str) -> str:
     return "".join(pieces[kept[0] : kept[-1] + 1] if kept else pieces)
 
 
-def with_rare_partners(
-    survey: Survey, layout: Layout | None, rules: Iterable[LayoutRule], optional: Collection[str]
-) -> Layout | None:
-    """A few label files among many images mean that labels are missing, not that those few are strays.
-
-    Gives the layout with their column if the user has called it `optional`, and otherwise asks.
-    """
-    width = len(layout.patterns) if layout else 1
-    left_out = set(some_of(survey.names[number] for number in layout.unmatched)) if layout else set()
-    pool = sorted(left_out.union(survey.sample if width == 1 else ()))
-    cuts = survey.cut(name for name in pool if not is_paperwork(name))
-    for rule in rules:
-        if len(usual := survey.patterns(rule)) != width:
-            continue
-        files = survey.by_pattern(cuts, rule)
-        likely = sorted((p for p in files if p not in usual), key=lambda p: -len(files[p]))[:MOST_COLUMNS]
-        rare = {p: files[p] for p in likely if _may_be_column(usual, p, files[p], rule)}
-        if rare and (pattern := _with_partners(survey.names, next(iter(usual)), rare)):
-            columns, example = (
-                name_columns(usual | {pattern: set(map(extension, rare[pattern]))}),
-                rare[pattern][0],
-            )
-            if (column := list(columns)[-1]) in optional:
-                return group_files(survey.names, columns)
-            without = layout.patterns if layout and example in left_out else dict(list(columns.items())[:-1])
-            raise Question(
-                f"Only a few samples in {survey.place} have a file like {example}, so the rest of those "
-                "files may be missing.",
-                {
-                    "To do without them": flags(without),
-                    "To keep every sample": f"{flags(columns)} {optional_flags([column])}",
-                    "To keep only the samples that have one": f"{flags(columns)} --on-error skip",
-                },
-            )
+def with_rare_partners(survey: Survey, pairing: Pairing | None) -> Layout | None:
+    """A few label files among many images mean that labels are missing, not that those few are strays."""
+    left_out = (survey.names[number] for number in pairing.layout.unmatched) if pairing else survey.names
+    cuts = survey.cut(some_of(left_out))
+    for rule in [pairing.rule] if pairing else COMMON_RULES:
+        usual = survey.patterns(rule)
+        files = survey.by_pattern(cuts, rule) if pairing or len(usual) == 1 else {}
+        for pattern in sorted(files.keys() - usual.keys(), key=lambda one: (-len(files[one]), one))[:_FEW]:
+            patterns = usual | {pattern: set(map(extension, files[pattern]))}
+            columns = name_columns(patterns, patterns)
+            if _may_be_column(columns, len(files[pattern]), rule):
+                trial = Pairing(survey, rule, columns, survey.names)
+                if trial.samples >= 0.8 * len(files[pattern]) and not trial.layout.clashes:
+                    return trial.layout
     return None
 
 
-def _may_be_column(usual: dict[str, set[str]], pattern: str, files: list[str], rule: LayoutRule) -> bool:
-    first = next(iter(usual))
-    if ("{split}" in pattern) != ("{split}" in first):
+def _may_be_column(columns: dict[str, str], count: int, rule: LayoutRule) -> bool:
+    """Whether the last of these, which has `count` files, is unlike a class that shares ids by chance."""
+    first, *others, rare = columns.values()
+    if ("{split}" in rare) != ("{split}" in first):
         return False
-    columns = list(name_columns(usual | {pattern: {extension(files[0])}}).items())
-    if has_role(dict(columns if len(usual) == 1 else columns[-1:])) and not rule.is_folder_per_sample:
-        return True
-    if len(files) < 2:
-        return False
-    if len(usual) > 1 or extension(pattern) != extension(first):
-        return True
-    beside = pattern.rpartition("/")[0] == first.rpartition("/")[0] and not rule.is_folder_per_sample
-    return beside and not pattern.endswith("{image}") and differ_in_words([first, pattern])
-
-
-def _with_partners(names: Iterable[str], usual: str, rare: dict[str, list[str]]) -> str | None:
-    """The first of the rare patterns whose files belong to samples of the usual one."""
-    wanted = {pattern: set(_ids(pattern, files)) for pattern, files in rare.items()}
-    found = set().union(*wanted.values()).intersection(_ids(usual, names))
-    return next((p for p, ids in wanted.items() if ids and len(ids & found) >= 0.8 * len(ids)), None)
-
-
-def _ids(pattern: str, names: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """The split and key of each name that fits."""
-    for match in filter(None, map(compile_pattern(pattern).fullmatch, names)):
-        yield match["split"] if "{split}" in pattern else "", match["key"].lstrip("0")
+    if has_role(columns) and not rule.is_folder_per_sample:
+        return count > 1 or not others or has_role(dict([*columns.items()][-1:]))
+    beside = rare.rpartition("/")[0] == first.rpartition("/")[0] and not rule.is_folder_per_sample
+    worded = beside and not rare.endswith("{image}") and differ_in_words([first, rare])
+    return count > 1 and bool(others or worded or extension(rare) != extension(first))

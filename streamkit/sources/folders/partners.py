@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
-from itertools import compress, product
+from itertools import product
 
 import numpy as np
 
@@ -13,15 +13,13 @@ from streamkit.sources.folders.columns import (
     are_opposites,
     deny_each_other,
     differ_in_words,
-    flags,
     has_role,
     may_be_things,
     name_columns,
-    one_column,
     part_hints,
 )
 from streamkit.sources.folders.patterns import MISSING, group_files
-from streamkit.sources.folders.rules import COMMON_RULES, OTHER_RULES, WHOLE_NAME, LayoutRule
+from streamkit.sources.folders.rules import COMMON_RULES, OTHER_RULES, LayoutRule
 from streamkit.sources.folders.survey import Survey
 
 MOST_COLUMNS = 16
@@ -32,6 +30,10 @@ _ENOUGH_SAMPLES = 4
 _A_GLANCE = 200
 _EXAMPLES = 6
 _LAST_FOLDER = re.compile(r"[^/{}]+(?=/[^/]*$)")
+
+
+#: A view of the names, a rule, and the columns that it makes.
+Candidate = tuple[Survey, LayoutRule, dict[str, str]]
 
 
 class Verdict(Enum):
@@ -56,7 +58,6 @@ class Pairing:
         self._folders = {pattern.rpartition("/")[0] for pattern in columns.values()}
         self._total, self._matched = len(names), len(names) - len(self.layout.unmatched)
         self._total -= survey.side_count if names is survey.names else 0
-        self.coverage = self._matched / self._total
         #: The files in whole samples, and the samples that have every column.
         self.complete = self.samples = 0
         #: The files outside their split's fullest column that have a partner in it.
@@ -71,31 +72,48 @@ class Pairing:
             self._others += counts.sum() - counts.max()
             self._counts += counts
         self.merges_splits = survey.merges_splits(self.layout)
+        self.explains_all = self.complete > 0.99 * self._total and not self.merges_splits
         examples = [names[split.files.max()] for split in self.layout.splits.values()]
         unusual = sum(not survey.split_word.search(name.removeprefix(survey.wrapper)) for name in examples)
         # One video that is called `train` does not make a split of each of the others.
         self._invents_splits = not survey.has_split_head and unusual > max(1, len(examples) / 2)
 
-    def explains(self, share: float) -> bool:
-        """Whether this share of the files is in whole samples, each in its own split."""
-        return self.complete > share * self._total and not self.merges_splits
+    def beats(self, other: "Pairing", rows: bool) -> bool:
+        """Whether this explains more files than one that was tried before it, or as many more simply."""
+        extra_columns = len(self.columns) - len(other.columns)
+        if other.verdict(rows) is Verdict.CHANCE and not self.rule.common:
+            return True
+        if self.complete < other.complete:
+            return False
+        if self.merges_splits < other.merges_splits or self.complete > other.complete * (
+            1 if self.rule.common == other.rule.common else 1.1
+        ):
+            # With more columns, it may have joined the equal numbers of different scenes.
+            return extra_columns <= 0 or self.rule.common or self.is_named
+        ours, theirs = (pairing.verdict(rows) is Verdict.PARTS for pairing in (self, other))
+        return extra_columns <= 0 and (ours, -extra_columns) > (theirs, 0)
 
     def is_plausible(self, rows: bool) -> bool:
         named = self.is_named and not self.rule.is_folder_per_sample
-        covers_the_source = self.coverage >= 0.8
-        if self.layout.clashes or self._invents_splits:
+        parts_for_splits = any(map(part_hints, self.layout.splits))  # such as `ground_truth/`
+        if (
+            self.layout.clashes
+            or self._invents_splits
+            or parts_for_splits
+            or self._matched < 0.8 * self._total
+        ):
             return False
-        if rows and named and covers_the_source:
+        if self.verdict(rows) is Verdict.CHANCE and not self.rule.common:
+            return False
+        if rows and named:
             return True  # the other reading would put x and y in one column
         # Any few images could be one sample.
         own_kinds = self.rule.common and self._kinds == len(self.columns)
         hinted = self._is_hinted and not self.rule.is_folder_per_sample
         fewest = 1 if rows or named or hinted or own_kinds else 2
-        if not self.rule.common and self.samples < fewest:
-            return False
-        if self.complete * 2 >= max(self._matched, 0.8 * self._total):
+        if self.complete * 2 >= self._matched or (self.samples < fewest and not self.rule.common):
             return self.samples >= fewest
-        return covers_the_source and self.joined >= fewest and self._lacks_partners()
+        return self.joined >= fewest and self._lacks_partners()
 
     @property
     def is_named(self) -> bool:
@@ -197,88 +215,48 @@ class Pairing:
         folders = {key.partition("/")[0] for split in self.layout.splits.values() for key in split.keys}
         return not self.rule.common and len(self._folders) == 1 and len(folders) < self.samples
 
-    def advice_on_gaps(self) -> str:
-        """Where most samples lack a file, skipping them is seldom what is wanted."""
-        rare = list(compress(self.columns, 2 * self._counts <= self._counts.max()))
-        if not rare:
-            return ""
-        usual = {name: pattern for name, pattern in self.columns.items() if name not in rare}
-        advice = f" Many samples have no {' or '.join(rare)}; to do without, add {flags(usual)}."
-        if not has_role(self.columns) and len(whole := self.survey.patterns(WHOLE_NAME)) == 1:
-            advice += f" To make each file a sample, add {flags(one_column(*whole))}."
-        return advice
-
 
 def _with_label(pattern: str, word: str) -> str:
     return re.sub(rf"(?<![^\W_]){re.escape(word)}(?![^\W_])", "{label}", pattern)
 
 
-def find_partners(survey: Survey, rows: bool) -> list[Pairing]:
-    """The pairing that puts most files in whole samples, or two that are rivals; none if all is chance."""
-    common = _best(_common_pairings(survey, rows), rows)
-    other = _best(_other_pairings(survey, common, rows), rows)
-    if not common or (verdict := common.verdict(rows)) is Verdict.CHANCE:
-        return [other] if other else []
-    if not other or other.complete < common.complete:
-        return [common]
-    extra_columns = len(other.columns) - len(common.columns)
-    if other.complete > 1.1 * common.complete or (common.merges_splits and not other.merges_splits):
-        return [other if extra_columns <= 0 or other.is_named else common]
-    # With more columns than it takes, a pairing may have joined the equal numbers of different scenes.
-    if extra_columns > 0 or (extra_columns == 0 and verdict is Verdict.PARTS):
-        return [common]
-    weak = verdict is Verdict.DOUBT or not common.is_named
-    return [other] if weak and other.verdict(rows) is Verdict.PARTS else [common, other]
-
-
-def _best(pairings: Iterator[Pairing], rows: bool) -> Pairing | None:
-    plausible = []
-    for pairing in pairings:
-        if pairing.is_plausible(rows):
-            plausible.append(pairing)
-            if pairing.explains(0.99):
-                break
-    return max(plausible, key=lambda pairing: (pairing.complete, not pairing.merges_splits), default=None)
-
-
-def _common_pairings(survey: Survey, rows: bool) -> Iterator[Pairing]:
-    found: dict[tuple[str, ...], tuple[LayoutRule, dict[str, str]]] = {}
-    for rule in COMMON_RULES:
-        if 2 <= len(patterns := survey.patterns(rule)) <= MOST_COLUMNS:
-            columns = name_columns(patterns)
-            if are_cameras(columns) and len(set(map(extension, patterns))) == 1 and not rows:
-                continue
-            # Names that differ only in a number count samples (`s1/`, `s2/`), unless they say otherwise.
-            if differ_in_words(patterns) or len(patterns) == 2:
-                found.setdefault(tuple(patterns), (rule, columns))
-    for rule, columns in sorted(found.values(), key=lambda one: (len(one[1]), not has_role(one[1]))):
-        yield Pairing(survey, rule, columns, survey.names)
-
-
-def _other_pairings(survey: Survey, common: Pairing | None, rows: bool) -> Iterator[Pairing]:
-    """Those that could do better than `common`. Few do, so each is first tried on a sample of the names."""
-    settled = common and common.explains(0.9) and common.verdict(rows) is Verdict.PARTS
-    most_columns = len(common.columns) - 1 if common and settled else MOST_COLUMNS
-    for view, rule, columns in sorted(_other_columns(survey, most_columns), key=lambda one: len(one[2])):
-        trial = Pairing(view, rule, columns, survey.sample)
-        same_columns = common and not common.merges_splits and columns.keys() == common.columns.keys()
-        if trial.joined and not (common and same_columns and trial.coverage < common.coverage + 0.02):
+def find_partners(survey: Survey, rows: bool) -> Pairing | None:
+    """The pairing that puts most files in whole samples; None if ids agree only by chance, or not at all."""
+    best: Pairing | None = None
+    for view, rule, columns in sorted(_candidates(survey, rows), key=_simplest_first):
+        is_settled = best and best.explains_all and (rule.common or best.verdict(rows) is Verdict.PARTS)
+        if best and is_settled and len(columns) >= len(best.columns):
+            continue
+        # Few of the many uncommon rules fit, so each is first tried on a sample of the names.
+        if rule.common or Pairing(view, rule, columns, survey.sample).joined:
             pairing = Pairing(view, rule, columns, survey.names)
-            if pairing.verdict(rows) is not Verdict.CHANCE:
-                yield pairing
+            if pairing.is_plausible(rows) and (best is None or pairing.beats(best, rows)):
+                best = pairing
+    return None if best is None or best.verdict(rows) is Verdict.CHANCE else best
 
 
-def _other_columns(survey: Survey, most: int) -> Iterator[tuple[Survey, LayoutRule, dict[str, str]]]:
-    views = [survey] if most > 1 else []
-    if views and survey.has_split_head:
-        views.append(Survey(survey.names, survey.place, survey.in_shards, survey.sample, cut_splits=False))
-    seen = {tuple(survey.patterns(rule, _A_GLANCE)) for rule in COMMON_RULES} if views else set()
-    for view, rule in product(views, OTHER_RULES):
-        if not 2 <= len(glance := tuple(view.patterns(rule, _A_GLANCE))) <= most or glance in seen:
+def _simplest_first(candidate: Candidate) -> tuple[bool, int, bool]:
+    _, rule, columns = candidate
+    return not rule.common, len(columns), not has_role(columns)
+
+
+def _candidates(survey: Survey, rows: bool) -> Iterator[Candidate]:
+    """The different sets of columns that the rules make."""
+    uncut = Survey(survey.names, survey.place, survey.in_shards, survey.sample, cut_splits=False)
+    seen = set()
+    for view, rule in (*product([survey], COMMON_RULES), *product([survey, uncut], OTHER_RULES)):
+        glance = tuple(view.patterns(rule) if rule.common else view.patterns(rule, _A_GLANCE))
+        if glance in seen or not 2 <= len(glance) <= MOST_COLUMNS:
             continue
         seen.add(glance)
         patterns = view.patterns(rule)
+        columns = name_columns(patterns, patterns)
         keeps_splits = not survey.has_split_head or all("{split}" in pattern for pattern in patterns)
-        columns = name_columns(patterns)
-        if len(columns) <= most and keeps_splits and differ_in_words(patterns) and not are_cameras(columns):
+        of_cameras = are_cameras(columns) and len(set(map(extension, patterns))) == 1 and not rows
+        # Names that differ only in a number count samples (`s1/`, `s2/`), unless they say otherwise.
+        if (
+            keeps_splits
+            and not of_cameras
+            and (differ_in_words(patterns) or (rule.common and len(patterns) == 2))
+        ):
             yield view, rule, columns

@@ -11,7 +11,15 @@ from itertools import compress
 import numpy as np
 
 from streamkit.errors import ConfigError
-from streamkit.sources.files.names import ANY_SPLIT, bare_name, extension, is_paperwork, loosely, natural
+from streamkit.sources.files.names import (
+    ANY_SPLIT,
+    bare_name,
+    base_name,
+    extension,
+    is_paperwork,
+    loosely,
+    natural,
+)
 from streamkit.sources.files.values import IMAGES, is_media
 from streamkit.sources.folders.columns import flags, optional_flags
 
@@ -20,6 +28,7 @@ _GROUPS = {"{key}": ".+?", "{folder}": ".+?", "{split}": "[^/]+?", "{label}": "[
 _WILD = {"*": "[^/]*", "{image}": f"(?i:{'|'.join(IMAGES)})"}
 MISSING = -1
 _FEW_FILES = 3
+_DIGIT = re.compile(r"\d")
 
 
 def _literal(text: str, last: bool) -> str:
@@ -127,8 +136,6 @@ class Layout:
     #: Pairs of files that would be the same column of one sample.
     clashes: list[tuple[int, int]] = field(default_factory=list)
     description: str = "files by pattern"
-    #: What to add to the message about a sample that lacks a file.
-    advice: str = ""
     #: Whether a table or COCO file that lists these files says more about them than their names do.
     tentative: bool = False
 
@@ -145,17 +152,21 @@ def side_files(names: Sequence[str]) -> set[str]:
     They are of a kind that few files have, share their stem with none, and either lie above the samples or
     have no number.
     """
-    kinds = Counter((name.count("/"), extension(name)) for name in names)
-    (depth, usual), most = max(kinds.items(), key=lambda item: item[1] * (1 + is_media(f".{item[0][1]}")))
+    kinds = Counter(map(_kind_of, names))
+    (depth, usual, _), most = max(kinds.items(), key=lambda item: item[1] * (1 + is_media(f".{item[0][1]}")))
     side = set()
     for name in names:
-        level, kind = name.count("/"), extension(name)
-        count = kinds[level, kind]
-        is_rare = kind != usual and 2 * count <= most and not is_media(name)
-        if is_rare and (level < depth or (count <= _FEW_FILES and not re.search(r"\d", name))):
+        level, ending, is_numbered = kind = _kind_of(name)
+        # A few with one name in numbered folders, as `7/notes.txt`, are parts that the others lack.
+        is_odd = not is_numbered and kinds[kind] <= (1 if _DIGIT.search(name) else _FEW_FILES)
+        if (level < depth or is_odd) and 2 * kinds[kind] <= most and ending != usual and not is_media(name):
             side.add(name)
     stems = {bare_name(name) for name in names if name not in side} if side else ()
     return {name for name in side if bare_name(name) not in stems} | set(filter(is_paperwork, names))
+
+
+def _kind_of(name: str) -> tuple[int, str, bool]:
+    return name.count("/"), extension(name), bool(_DIGIT.search(base_name(name)))
 
 
 def group_files(

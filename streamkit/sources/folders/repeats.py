@@ -4,7 +4,6 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from streamkit.sources.files.names import extension
 from streamkit.sources.folders.columns import are_opposites, has_role, name_columns, part_hints
 from streamkit.sources.folders.patterns import Layout, group_files
 
@@ -24,7 +23,7 @@ def with_repeats_as_samples(names: Sequence[str], layout: Layout) -> Layout | No
         if all(sum(token in words for token in tokens) == 1 for tokens in patterns):
             merged = sorted({_into_key(tokens, words) for tokens in patterns})
             if all(pattern.count("{folder}") <= 1 for pattern in merged):
-                trial = group_files(names, name_columns({one: {extension(one)} for one in merged}))
+                trial = group_files(names, name_columns(merged))
                 if not trial.clashes and len(trial.unmatched) <= len(layout.unmatched):
                     return trial
     return None

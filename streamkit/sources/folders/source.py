@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterator, Sequence
-from itertools import compress, islice
+from itertools import compress
 
 import numpy as np
 
@@ -10,7 +10,6 @@ from streamkit.errors import ConfigError
 from streamkit.mds.index import Index
 from streamkit.sources.accounting import check_left_out_tables
 from streamkit.sources.base import Skip, Source
-from streamkit.sources.files.archives import is_compressed
 from streamkit.sources.files.names import extension, natural, printable
 from streamkit.sources.files.source import FileReader, FileSample, FileSource
 from streamkit.sources.files.values import HDF5, is_media
@@ -75,7 +74,9 @@ class FolderSource(FileSource):
             tables.append(split.files[rows])
         if skips := next(filter(None, self.broken.values()), None):
             offer = f" To keep such samples add {optional_flags(compress(layout.patterns, gaps))}."
-            skips[0] = Skip(skips[0].key, skips[0].reason + offer + layout.advice)
+            if whole := dict(compress(layout.patterns.items(), ~gaps)):
+                offer += f" To do without, add {flags(whole)}."
+            skips[0] = Skip(skips[0].key, skips[0].reason + offer)
         return np.concatenate(tables)
 
     def __len__(self) -> int:
@@ -130,13 +131,6 @@ class FolderSource(FileSource):
         for files, column in zip(self._files.T, self._patterns, strict=True):
             if column in self.optional and (count := int((files == MISSING).sum())):
                 yield f"{count:,} sample(s) have no {column} file, and hold None there."
-        if any(is_compressed(member.archive) for member in islice(self.listing.members.values(), 1)):
-            steps = np.abs(np.diff(self._files[np.argsort(self._files.max(axis=1))], axis=0))
-            if steps.size and (steps > 1000).mean() > 0.1:
-                yield (
-                    "A sample's files lie far apart in the compressed archive, so it is read many times "
-                    "over. As a .zip or a plain .tar it would be read once."
-                )
 
     def continue_from(self, base: Index) -> None:
         theirs = base.metadata.get("classes", [])

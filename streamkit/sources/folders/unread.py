@@ -32,7 +32,10 @@ _BY_NAME = re.compile(
     re.I,
 )
 # Without their anchors, which a listing's packed names do not have.
-_HINTS = rb"(?i:rec|-of-|db|zarr|sqlite|avro|\.orc|\.sst|lance|beton|h5ad|warc|\.wet|ubyte|_batch|chunk-|xls|\.ods)"
+_HINTS = (
+    rb"(?i:rec|-of-|db|zarr|sqlite|avro|\.orc|\.sst|lance|beton|h5ad|warc|\.wet|ubyte|_batch|chunk-"
+    rb"|\.xls|\.ods)"
+)
 _BY_START = re.compile(
     rb"(?P<TFRecord>(?!\0{3}).{3}\0{5}(?!\0{2}).{4}\n.{1,4}\n)"  # a length, its checksum, an Example's tags
     rb"|(?P<LMDB>.{16}\xde\xc0\xef\xbe)|(?P<SQLite>SQLite format 3\x00)|(?P<Avro>Obj\x01)"
@@ -158,5 +161,6 @@ def _refusal(listing: Listing, file: File, form: str | None = None, whole: str =
         "are not read\" in the manual's layouts.md"
     )
     return ConfigError(
-        f"{where(listing.store, file)} {what} many samples. {remedy}. If each such file is one sample, add {whole}."
+        f"{where(listing.store, file)} {what} many samples. {remedy}. If each such file is one sample, "
+        f"add {whole}."
     )

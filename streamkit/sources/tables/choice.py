@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import Any
 
 from streamkit.errors import ConfigError, SampleError
 from streamkit.mds.index import CATALOG_NAME
@@ -17,7 +16,6 @@ from streamkit.sources.files.listing import File
 from streamkit.sources.files.names import (
     bare_name,
     base_name,
-    common_folder,
     extension,
     is_paperwork,
     natural,
@@ -32,9 +30,9 @@ from streamkit.sources.tables.parsing import Table, read_table
 from streamkit.sources.tables.path_columns import AS_TEXT, media_columns
 from streamkit.sources.tables.source import read_listed, table_source
 
-# What the Hub, `datasets` and Spark put beside the rows; Spark's unfinished attempts; a table's log.
+# What the Hub, `datasets` and Spark put beside the rows, such as what `map` leaves, or unfinished attempts.
 _ACCOMPANYING = re.compile(
-    r"(?:^|/)(?:(?:dataset_\w+\.json|state\.json|_\w+|[^/]*\.(?:py|md|ipynb))$|_temporary/|_delta_log/)"
+    r"(?:^|/)(?:(?:dataset_\w+\.json|state\.json|_\w+|cache-\w+\.arrow|[^/]*\.(?:py|md|ipynb))$|_temporary/|_delta_log/)"
 )
 _TABLE_LOG = rb"_delta_log/|metadata/(?:v\d+|\d+-[-0-9a-f]+)\.metadata\.json"
 _ANY_TABLE = TABLE_NAME.pattern.removesuffix("$").encode()
@@ -74,7 +72,7 @@ def _main_tables(request: SourceRequest) -> list[Document]:
     if len(others) == most or 2 * len(paired) > len(numbers) > 1:  # as `7.jsonl` is with `7.png`
         return []
     documents = [one for one in request.documents(numbers) if not _goes_along(one.name)]
-    by_format, known = defaultdict(list), {}
+    by_format, known = defaultdict(list), dict[str, str]()
     for document in documents:
         # Among many JSON files the first speaks for all, which spares reading each.
         like = extension(document.name) if len(documents) > MOST_DOCUMENTS else document.name
@@ -153,16 +151,13 @@ def _check_stands_alone(request: SourceRequest, table: Table) -> None:
 def _streamed(request: SourceRequest, tables: Sequence[Document]) -> Source:
     """The rows of Parquet, Arrow or JSON files, which are never all in memory."""
     listing = request.own_files if request.named else request.listing
-    saved = {} if request.named else _saved_splits(request)
-    tables = [table for table in tables if table.name in saved] if saved else tables
-    tables = sorted(
-        (one for one in tables if "_temporary/" not in one.name), key=lambda one: natural(one.name)
-    )
+    kept = [table for table in tables if not _goes_along(table.name)] or tables
+    tables = sorted(kept, key=lambda table: natural(table.name))
     names = [table.file.name for table in tables]
-    if saved:
-        splits = [saved[name] for name in names]
+    if listing.is_one_file and not listing.members:
+        splits = [""]
     else:
-        splits = [""] if listing.is_one_file and not listing.members else splits_of(names, listing.url)
+        splits = (not request.named and _saved_splits(request, names)) or splits_of(names, listing.url)
     if tables[0].is_columnar:
         from streamkit.sources.tables.arrow.source import arrow_source  # pyarrow is slow to import
 
@@ -178,30 +173,16 @@ def _streamed(request: SourceRequest, tables: Sequence[Document]) -> Source:
     return source
 
 
-def _saved_splits(request: SourceRequest) -> dict[str, str]:
-    """By file, its split in a folder of `save_to_disk`, where `map` leaves other files too."""
-    listing = request.listing
-    files = {one.name: one for one in request.documents(listing.search(rb"state\.json|_dict\.json|\.arrow"))}
-    folders = {name[: name.rfind("/") + 1] for name in files if name.endswith(".arrow")}
-    folders = {folder for folder in folders if f"{folder}state.json" in files}
-    if not folders:
-        return {}
-
-    def find(name: str) -> Document:
-        if name not in files:
-            raise ConfigError(f"{listing.url} lacks {name}, which `save_to_disk` wrote. Copy it again.")
-        return files[name]
-
-    def entry(name: str, key: str) -> Any:
-        with reading(find(name).url):
-            return json.loads(find(name).data)[key]
-
-    def listed(folder: str) -> list[str]:
-        return [find(folder + one["filename"]).name for one in entry(f"{folder}state.json", "_data_files")]
-
-    top = common_folder(list(files))
-    if f"{top}dataset_dict.json" in files:
-        splits = entry(f"{top}dataset_dict.json", "splits")
-        return {name: split for split in splits for name in listed(f"{top}{split}/")}
-    names = [name for folder in sorted(folders) for name in listed(folder)]
-    return dict(zip(names, splits_of(names, listing.url), strict=True))
+def _saved_splits(request: SourceRequest, names: Sequence[str]) -> list[str]:
+    """Each file's split if `save_to_disk` wrote them, with a folder for each; otherwise nothing."""
+    for document in request.documents(request.listing.search(rb"dataset_dict\.json")):
+        top = document.name.removesuffix("dataset_dict.json")
+        splits = [name.removeprefix(top).partition("/")[0] for name in names]
+        with reading(document.url):
+            missing = set(json.loads(document.data)["splits"]).difference(splits)
+        if missing and not request.table:
+            raise ConfigError(
+                f"{document.url} lists the split {min(missing)}, which is missing. Copy it again."
+            )
+        return splits
+    return []

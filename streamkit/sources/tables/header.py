@@ -29,8 +29,10 @@ def find_header(rows: Sequence[Row], url: str, names_file: NamesFile) -> tuple[l
 
     for place, cells in enumerate(table):
         like, unlike = compare(place)
-        if like and not unlike and not _counts_up(cells) and filled[place] >= min(width, 2):
-            if set(like) == {"number"} and len(like) < filled[place]:
+        if _counts_up(cells) and len(like) == len(cells) and "repeated" in like:
+            raise _header_or_row(rows[place][0], url)
+        if like and not unlike and not _counts_up(cells):
+            if filled[place] < min(width, 2) or (set(like) == {"number"} and len(like) < filled[place]):
                 raise _header_or_row(rows[place][0], url)
             # A header may leave a column unnamed.
             has_header = place and filled[place - 1] >= max(2, width - 1)
@@ -46,7 +48,8 @@ def find_header(rows: Sequence[Row], url: str, names_file: NamesFile) -> tuple[l
             return cells, place + 1
         if not any(map(PATH_HEADING.search, table[place + 1])):
             raise ConfigError(
-                f"Lines {rows[place][0]} and {rows[place + 1][0]} of {url} could both be its header. Keep one."
+                f"Lines {rows[place][0]} and {rows[place + 1][0]} of {url} could both be its header. "
+                "Keep one."
             )
     return [], 0
 
@@ -88,7 +91,7 @@ def _shape(cell: str) -> str:
 def _counts_up(cells: Sequence[str]) -> bool:
     """Columns are often named 0, 1, 2, or by years."""
     numbers = [int(cell) for cell in cells if re.fullmatch(r"[0-9]{1,9}", cell)]
-    return len(numbers) > 1 and all(b == a + 1 for a, b in pairwise(numbers))
+    return len(numbers) > 1 and not 0 < numbers[0] < 1000 and all(b == a + 1 for a, b in pairwise(numbers))
 
 
 def _header_or_row(line: int, url: str) -> ConfigError:

@@ -15,7 +15,7 @@ from streamkit.mds.columns import JsonValue
 from streamkit.sources.base import Skip, reading
 from streamkit.sources.chunks import Chunk, ChunkedSource
 from streamkit.sources.documents.document import Document
-from streamkit.sources.limits import LONGEST_LINE, check_columns, check_growth, check_line
+from streamkit.sources.limits import LONGEST_LINE, STREAMED, check_columns, check_growth, check_line
 from streamkit.sources.request import SourceRequest
 from streamkit.sources.tables.json_types import ANY, Kind, example_of, kind_of, typed_row
 from streamkit.sources.tables.rows import KeyedReader, RowFiles, different_columns
@@ -83,7 +83,7 @@ def survey_lines(document: Document) -> LineSurvey:
     found, file, is_plain = LineSurvey(), document.file, _is_plain(document)
     seekable = is_plain and not document.is_compressed and not file.member
     if document.is_compressed and file.size < MB:  # unpacking shows a bomb far sooner than parsing does
-        deque(document.pieces(), 0)
+        deque(document.pieces(STREAMED), 0)
     start, first, rows, size, bad = 0, 1, 0, 0, list[int]()
     with lines_of(document) as lines:
         for number, line in enumerate(lines, 1):
@@ -131,7 +131,7 @@ class JsonLineReader(KeyedReader):
 
 def json_source(request: SourceRequest, tables: Sequence[Document], splits: Sequence[str]) -> ChunkedSource:
     """Reads every file once before the upload, since only all of its rows show a column's type."""
-    files, kinds, added = RowFiles(splits), dict[str, set[Kind]](), {}
+    files, kinds, added = RowFiles(splits), dict[str, set[Kind]](), dict[str, Any]()
     first: tuple[str, LineSurvey] | None = None
     for table, split, fields, found in files.survey(request, tables, splits, survey_lines):
         for line in (line for run in found.runs for line in run.bad):

@@ -67,8 +67,8 @@ def _stem_column(
     doubtful = varied if is_the_source else possible
     if doubtful and not sure:
         raise Question(
-            f"The column {doubtful[0]!r} of {url} may name files without their extensions, or agree with their "
-            "names by chance. If it names them, call it `file`.",
+            f"The column {doubtful[0]!r} of {url} may name files without their extensions, or agree with "
+            "their names by chance. If it names them, call it `file`.",
             {"If not,": f"{flag('--table', table.document.name)} --rows"} if not is_the_source else AS_TEXT,
         )
     return dict.fromkeys(sure, True)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from streamkit.errors import ConfigError, SampleError, StreamkitWarning
-from streamkit.progress import Bar
+from streamkit.progress import passing_bar
 from streamkit.sources.accounting import check_split_names
 from streamkit.sources.base import Skip, reading, with_key
 from streamkit.sources.chunks import Chunk, ChunkedSource, ChunkReader, row_key
@@ -66,15 +66,7 @@ class RowFiles:
                 return error
 
         results = threaded(attempt, tables, 1 if tables[0].store.folder else 8)
-        bar = Bar(
-            results,
-            "Looking at",
-            len(tables),
-            unit=" files",
-            delay=2,
-            leave=False,
-            disable=not request.progress,
-        )
+        bar = passing_bar(results, "Looking at", "files", request.progress, len(tables))
         partitions = partitions_of([table.file.name for table in tables])
         for table, split, fields, found in zip(tables, splits, partitions, bar, strict=True):
             if isinstance(found, SampleError):

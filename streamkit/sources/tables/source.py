@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 from streamkit.errors import ConfigError, SampleError
 from streamkit.quoting import flag
@@ -101,7 +102,7 @@ def _records(table: Table, path_columns: dict[str, bool]) -> Iterator[Record]:
     keyed = keys and "key" not in path_columns and all(type(key) in (str, int) and key != "" for key in keys)
     for place, line in enumerate(table.lines):
         fields = {name: spelled_in_full(cells[place]) for name, cells in columns.items()}
-        paths, gaps = {}, {}
+        paths, gaps = {}, dict[str, Any]()
         for name, bare in path_columns.items():
             cell = fields.pop(name)
             for n, path in enumerate(paths_in(cell)):

@@ -123,8 +123,8 @@ class Hdf5File:
         size: int = math.prod(dataset.shape) * dataset.dtype.itemsize
         check_sample(size / max(1, *dataset.shape[:1], 1))
         check_growth(max((size, *dataset.shape)), self._size)
-        filters = dataset.id.get_create_plist() if dataset.chunks else None
-        for number in range(filters.get_nfilters()) if filters else ():
+        filters = dataset.id.get_create_plist()
+        for number in range(filters.get_nfilters()):
             if not self._h5py.h5z.filter_avail(filters.get_filter(number)[0]):
                 raise ConfigError(f"The HDF5 array {path} needs a plugin. Run `pip install hdf5plugin`.")
         return size

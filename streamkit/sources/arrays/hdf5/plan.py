@@ -14,7 +14,6 @@ from streamkit.sources.files.fetch import open_file
 from streamkit.sources.files.listing import File, where
 from streamkit.sources.files.names import (
     common_folder,
-    extension,
     mark_splits,
     split_in,
 )
@@ -94,7 +93,7 @@ class Hdf5Plan:
         names = [name for own in columns.values() for name in own]
         if len(names) == len(set(names)):
             return dict.fromkeys(forms, "")
-        words = name_columns({form: {extension(form)} for form in forms})
+        words = name_columns(forms)
         return (
             {form: word for word, form in words.items()}
             if len(names) == len(forms) and has_role(words)
@@ -124,10 +123,7 @@ class Hdf5Plan:
     def _units_in(self, file: File) -> list[Hdf5Unit]:
         arrays, rows = self._outlines[file], self.request.rows
         if not self._chosen:
-            try:
-                return find_units(arrays, rows, None)
-            except Question as question:
-                raise Question(f"In {where(self.store, file)}, {question}") from None
+            return find_units(arrays, rows, None, where(self.store, file))
         columns = {a: c for a in arrays for c, pattern in self._chosen.items() if pattern.fullmatch(a.path)}
         if lacking := self._chosen.keys() - columns.values():
             raise ConfigError(
@@ -135,7 +131,7 @@ class Hdf5Plan:
                 f"{', '.join(array.path for array in arrays[:20])}. Write the pattern as one of those."
             )
         units = []
-        for unit in find_units(list(columns), rows, len(self._chosen) > 1):
+        for unit in find_units(list(columns), rows, len(self._chosen) > 1, file.name):
             uses = Counter(columns[array] for array in unit.arrays.values())
             own = {columns[a] + f".{name}" * (uses[columns[a]] > 1): a for name, a in unit.arrays.items()}
             units.append(unit._replace(arrays=own, holders={c: array.path for c, array in own.items()}))

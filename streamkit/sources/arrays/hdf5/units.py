@@ -49,12 +49,16 @@ def names_classes(array: Hdf5Array) -> bool:
     return bool(_CLASS_NAMES.search(array.path)) and array.is_text and len(array.shape) == 1
 
 
-def find_units(arrays: Sequence[Hdf5Array], rows: bool | None, parts: bool | None) -> list[Hdf5Unit]:
+def find_units(
+    arrays: Sequence[Hdf5Array], rows: bool | None, parts: bool | None, url: str
+) -> list[Hdf5Unit]:
     """One for each split; or one for each group or array, where those are named by ids.
 
-    `parts` says whether groups of such ids are columns or classes. A `Question` can follow the file's name.
+    `parts` says whether groups of such ids are columns or classes. Raises a `Question`.
     """
-    return [unit for split, tree in _by_split(arrays).items() for unit in _by_id(split, tree, rows, parts)]
+    return [
+        unit for split, tree in _by_split(arrays).items() for unit in _by_id(split, tree, rows, parts, url)
+    ]
 
 
 def _by_split(arrays: Sequence[Hdf5Array]) -> dict[str, Tree]:
@@ -82,7 +86,7 @@ def _shaped(tree: Tree) -> set[Names]:
     return {names for names, array in tree.items() if array.shape}
 
 
-def _by_id(split: str, tree: Tree, rows: bool | None, parts: bool | None) -> list[Hdf5Unit]:
+def _by_id(split: str, tree: Tree, rows: bool | None, parts: bool | None, url: str) -> list[Hdf5Unit]:
     for depth in range(max(map(len, tree), default=0)):
         children: dict[Names, dict[str, Tree]] = defaultdict(lambda: defaultdict(dict))
         for names, array in tree.items():
@@ -90,7 +94,7 @@ def _by_id(split: str, tree: Tree, rows: bool | None, parts: bool | None) -> lis
                 children[names[:depth]][names[depth]][names[depth + 1 :]] = array
         listed = {parent: own for parent, own in children.items() if _are_ids(own, rows)}
         if 2 * sum(len(below) for own in listed.values() for below in own.values()) > len(tree):
-            return _units(split, listed, parts)
+            return _units(split, listed, parts, url)
     arrays = {".".join(names) or "data": array for names, array in tree.items()}
     return [Hdf5Unit(split, "", arrays, {column: array.path for column, array in arrays.items()})]
 
@@ -117,7 +121,9 @@ def _are_parts(names: Collection[str]) -> bool:
     return has_role({name: name for name in names}) or are_opposites(names)
 
 
-def _units(split: str, listed: Mapping[Names, Mapping[str, Tree]], parts: bool | None) -> list[Hdf5Unit]:
+def _units(
+    split: str, listed: Mapping[Names, Mapping[str, Tree]], parts: bool | None, url: str
+) -> list[Hdf5Unit]:
     """`images/7` and `masks/7` are one sample, where `cat/7` and `dog/8` are of two classes."""
     if parts is None and len(listed) > 1:
         ids = {name for own in listed.values() for name in own}
@@ -128,8 +134,8 @@ def _units(split: str, listed: Mapping[Names, Mapping[str, Tree]], parts: bool |
             first = min(listed)
             top = "/" + "".join(f"{name}/" for name in (*["{split}"] * bool(split), *first[:-1]))
             raise Question(
-                f"the groups {', '.join(parent[-1] for parent in listed)} hold the same names, so they may "
-                "be parts of one sample, or classes.",
+                f"In {url}, the groups {', '.join(parent[-1] for parent in listed)} hold the same names, "
+                "so they may be parts of one sample, or classes.",
                 {
                     "For parts": flags({parent[-1]: f"{top}{parent[-1]}/{{key}}" for parent in listed}),
                     "For classes": flags({"data": top + "{label}/{key}"}),
@@ -154,28 +160,25 @@ def holds_rows(units: Collection[Hdf5Unit], alone: bool) -> bool | None:
     Units that are `alone` in their split, or named as its pieces, would make a dataset of next to nothing.
     """
     shapes = {array.shape for unit in units for array in unit.arrays.values()}
-    is_table = len(shapes) == 1 and len(min(shapes)) == 1  # if each array is one of its columns
     for unit in units:
         if not (arrays := unit.row_arrays):
             continue
         main = max(arrays.values(), key=lambda array: array.size)
         length = main.shape[0]
         along = {column: array.shape for column, array in arrays.items() if array.shape[0] == length}
+        has_own_values = len(along) < len(unit.arrays)
         if alone:
-            return None if _is_picture(along) and len(along) < len(unit.arrays) else True
-        if main.size > _LARGE:
-            return None
-        has_labels = length > 1 and len(main.shape) > 1 and (length,) in along.values()
-        if (length <= _CHANNELS and not has_labels) or _is_picture(along):
-            continue
-        nearly = any(
-            a is not main and length / 2 <= a.shape[0] <= 2 * length and not a.shape[1:]
-            for a in arrays.values()
-        )
-        has_own_values = len(along) < len(unit.arrays) and len(main.shape) <= 3
-        if len(along) > 1 or nearly or (len(main.shape) > 1 and not has_own_values):
-            return None
-        if is_table and 1 < len(units) < length:
+            return None if has_own_values and _is_picture(along) else True
+        if len(main.shape) == len(along) == 1:  # a vector, unless all are the columns of a table
+            is_sample = len(shapes) > 1 or not 1 < len(units) < length
+        elif length <= _CHANNELS:
+            is_sample = (length,) not in along.values() or length == 1 or not main.shape[1:]
+        else:
+            other_rows = any(len(a.shape) == 1 and 2 * a.shape[0] >= length for a in arrays.values())
+            is_sample = _is_picture(along) or (
+                has_own_values and len(along) == 1 and not other_rows and len(main.shape) <= 3
+            )
+        if main.size > _LARGE or not is_sample:
             return None
     return False
 

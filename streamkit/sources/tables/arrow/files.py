@@ -21,8 +21,8 @@ RUN_BYTES = 4 * MB
 _MOST_FETCHED = 32 * MB
 _PADDING = 100  # pyarrow reads this much more of a column that an old parquet-mr wrote
 _BATCH_BYTES, _MOST_BATCH_ROWS = 2 * MB, 4096
-#: About what a value takes on its way to a shard, however little it does in a file.
-_VALUE_BYTES = 32
+#: About what a value and a row take on their way to a shard, however little they do in a file.
+_VALUE_BYTES, _ROW_BYTES = 32, 256
 _FILE_MAGIC, _CONTINUATION = b"ARROW1", b"\xff" * 4
 
 
@@ -41,7 +41,8 @@ class FileOutline(NamedTuple):
     columns: list[Column]
     runs: list[Run]
     shapes: ItemShapes
-    index: dict[str, range]
+    #: The columns that pandas notes as ranges.
+    ranges: dict[str, range]
 
 
 def _outline(schema: pa.Schema, runs: list[Run], shapes: ItemShapes) -> FileOutline:
@@ -85,6 +86,7 @@ class ParquetRows:
                 group = footer.row_group(number)
                 parts = list(map(group.column, range(group.num_columns)))
                 unpacked += group.total_byte_size + _VALUE_BYTES * sum(part.num_values for part in parts)
+                unpacked += _ROW_BYTES * group.num_rows
                 check_sample(group.total_byte_size / max(group.num_rows, 1))
                 check_growth(unpacked, self._file.size)
                 add_group(runs, number, group.num_rows, group.total_byte_size, _most(self._file))
@@ -167,7 +169,7 @@ class IpcRows:
                 most = float("inf")  # its batches depend on the dictionaries before them
             for start, batch in _record_batches(stream, reader, None):
                 add_group(runs, start, len(batch), batch.get_total_buffer_size(), most)
-                unpacked += batch.get_total_buffer_size() + _VALUE_BYTES * len(batch)
+                unpacked += batch.get_total_buffer_size() + _ROW_BYTES * len(batch)
                 check_growth(unpacked, self._file.size)
                 if any(array_columns(columns)):
                     batch.validate(full=True)

@@ -12,19 +12,20 @@ import pyarrow as pa
 from streamkit.errors import ConfigError, SampleError
 from streamkit.mds.index import Index
 from streamkit.sources.base import is_skippable, reading
-from streamkit.sources.chunks import Chunk, ChunkedSource, RowBatch, row_keys
+from streamkit.sources.chunks import Chunk, ChunkedSource, RowBatch, as_rows, row_keys
 from streamkit.sources.documents.document import Document
 from streamkit.sources.files.listing import where
 from streamkit.sources.request import SourceRequest
 from streamkit.sources.tables.arrow.columns import (
     Column,
     class_labels,
+    columns_of,
     common_columns,
     plain_type,
     with_fields,
 )
-from streamkit.sources.tables.arrow.files import rows_in
-from streamkit.sources.tables.arrow.values import ArrowValues, ItemShapes, as_rows, survey
+from streamkit.sources.tables.arrow.files import Run, rows_in
+from streamkit.sources.tables.arrow.values import ArrowValues, ItemShapes, survey
 from streamkit.sources.tables.rows import KeyedReader, RowFiles, different_columns
 from streamkit.stores import Store
 
@@ -163,7 +164,7 @@ def arrow_source(request: SourceRequest, tables: Sequence[Document], splits: Seq
         first_url = first_url or table.url
         for path, found in outline.shapes.items():
             shapes.setdefault(path, set()).update(found)
-        files.add(table, split, outline.runs, fields | outline.index)
+        files.add(table, split, outline.runs, fields | outline.ranges)
     reader = ArrowFileReader(store, ArrowValues(columns, shapes, request.raw))
     files.divide(reader)
     return files.source(request, reader, ArrowSource)
@@ -188,9 +189,12 @@ def table_columns(document: Document, only_start: bool) -> dict[str, list[Any]]:
     """The values in a file; or at its start, those in the columns that could name files."""
     with reading(document.url, "is damaged or cut short"):
         rows = rows_in(document.store, document.file)
-        columns, runs, _, index = rows.outline()
-        batches = with_fields((batch for run in runs for batch in rows.batches(run)), index)
         if only_start:
+            batches = list(islice(rows.batches(Run(0, 1, 0, 0)), 1))
             kinds = (pa.large_string(), pa.large_list(pa.large_string()))
+            columns = [one for batch in batches for one in columns_of(batch.schema)]
             columns = [one for one in columns if one.type in kinds or pa.types.is_integer(one.type)]
-        return values_by_column(columns, list(islice(batches, 2 if only_start else None)))
+        else:
+            columns, runs, _, ranges = rows.outline()
+            batches = list(with_fields((batch for run in runs for batch in rows.batches(run)), ranges))
+        return values_by_column(columns, batches)

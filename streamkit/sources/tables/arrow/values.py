@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -16,6 +16,7 @@ from pyarrow import types
 
 from streamkit.mds.columns import JsonValue
 from streamkit.mds.images import ImageFile
+from streamkit.sources.chunks import as_rows
 from streamkit.sources.tables.arrow.columns import (
     Column,
     Path,
@@ -89,10 +90,6 @@ def _with_nulls(values: list[Any], array: pa.Array) -> list[Any]:
         for row in np.flatnonzero(array.is_null().to_numpy(zero_copy_only=False)).tolist():
             values[row] = None
     return values
-
-
-def as_rows(columns: Mapping[str, Sequence[Any]]) -> Iterator[dict[str, Any]]:
-    return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
 
 
 @dataclass
