@@ -10,7 +10,6 @@ import numpy as np
 
 from streamkit.errors import ConfigError, StateError
 from streamkit.keras import internals
-from streamkit.order.passes import Position
 from streamkit.read.loader.loader import StreamingDataLoader
 
 
@@ -95,7 +94,7 @@ class StreamingCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         cursor = self._loader.cursor
         if not self._started:
-            self._trained = cursor.chosen or Position(epoch)
+            self._trained = cursor.trainers_start(epoch)
             cursor.go_to(self._trained)
         cursor.reads_ahead, cursor.trained = True, self._trained
         self._epoch, self._steps_begun, self._started = epoch, 0, True

@@ -29,7 +29,7 @@ def notice(reader: Any, frames: list[FrameType]) -> Purpose:
         return Purpose.EVALUATION
     if not is_trained_on:
         return Purpose.UNKNOWN
-    if "_symbolic_build" in calls or "get_tf_dataset" in calls:  # for the shapes of a batch
+    if calls.keys() & {"_symbolic_build", "_maybe_symbolic_build", "get_tf_dataset"}:  # for a batch's shapes
         return Purpose.PEEK
     _begin_training(reader.cursor if isinstance(reader, StreamingDataLoader) else reader.data_cursor, fit)
     return Purpose.TRAINING

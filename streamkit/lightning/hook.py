@@ -25,4 +25,13 @@ def notice(reader: Any, frames: list[FrameType]) -> Purpose:
                 callback.readers[id(reader)] = reader
     if loops & {"evaluation_loop", "prediction_loop"}:
         return Purpose.EVALUATION
-    return Purpose.TRAINING if "fetchers" in loops else Purpose.PEEK  # by a callback or a step
+    if "fetchers" in loops:
+        return Purpose.TRAINING
+    # A callback or a step is reading: either one of the Trainer's own loaders, or one that it runs by itself.
+    trainer = next(
+        frame.f_locals["self"].trainer for frame in frames if "trainer" in dir(frame.f_locals.get("self"))
+    )
+    own = [
+        part for one in internals.training_loaders(trainer) for part in (one, getattr(one, "dataset", None))
+    ]
+    return Purpose.PEEK if any(reader is part for part in own) else Purpose.UNKNOWN

@@ -35,7 +35,7 @@ def batches_behind(trainer: Trainer, counted: int) -> int:
 def start(trainer: Trainer) -> None:
     """With no checkpoint, a loader starts where the user has put it, and otherwise at the Trainer's epoch."""
     for loader in our_loaders(trainer):
-        loader.cursor.go_to(loader.cursor.chosen or Position(trainer.current_epoch))
+        loader.cursor.go_to(loader.cursor.trainers_start(trainer.current_epoch))
         loader.cursor.go_to(loader.cursor.upcoming(loader.fewest_in_a_step))
         if loader.cursor.position.offset:
             loader.cursor.skips += 1  # Lightning's count must catch up, as after `skip`

@@ -141,7 +141,10 @@ class BatchPlan:
             seeds = self.order.seeds(self.epoch, positions)
             ends = [*self._bounds(low, high)[1:-1].tolist(), self.after(high).offset]
             for (first, last), end in zip(pairwise([0, *np.cumsum(counts).tolist()]), ends, strict=True):
-                for a, b in pairwise([*range(first, last, piece), last]):
+                cuts = [*range(first, last, piece), last]
+                if self.piece and self.workers == 1 and not low + first and cuts[1:2] > [1]:
+                    cuts.insert(1, 1)  # so that the first sample waits for no shard but its own
+                for a, b in pairwise(cuts):
                     reached = end if b == last else int(positions[a])
                     yield Step(positions[a:b], samples[a:b], seeds[a:b], reached, max(b - unrepeated, 0))
 

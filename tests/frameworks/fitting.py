@@ -235,11 +235,11 @@ def check_evaluation_leaves_out_weights_and_epoch_size():
     short = sk.StreamingDataLoader(whole.with_options(epoch_size=8), BATCH)
     for data in (weighted, weighted.to_tf_dataset().prefetch(2), short):
         assert sorted(model.predict(data, verbose=0).round().ravel()) == list(range(SAMPLES))
-    with pytest.raises(Exception, match="Give Keras the loader itself"):
-        model.predict(short.to_tf_dataset(), verbose=0)
     wanted = model.evaluate(new_loader(), verbose=0)
     model.optimizer.learning_rate = 0
     assert fit(model, new_loader(), validation_data=short).history["val_loss"] == [pytest.approx(wanted)]
+    with pytest.raises(Exception, match="Give Keras the loader itself"):
+        model.predict(short.to_tf_dataset(), verbose=0)
 
 
 def check_the_example_learns_and_resumes():

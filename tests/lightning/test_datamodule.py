@@ -395,6 +395,40 @@ def test_a_subclass_that_gives_more_items_than_samples_is_refused(rows, kind):
         trainer(max_epochs=1).fit(Recorder(), loader)
 
 
+class BufferedHalves(sk.StreamingDataset):
+    def __iter__(self):
+        return iter(2 * list(super().__iter__()))
+
+
+def test_a_subclass_that_gives_its_extra_items_last_is_refused(rows):
+    with pytest.raises(sk.ConfigError, match="more items than it reads samples"):
+        trainer(max_epochs=1).fit(Recorder(), sk.StreamingDataLoader(BufferedHalves(rows, split="train"), 8))
+
+
+def test_a_second_loader_that_a_step_reads_goes_through_its_epochs(rows):
+    side, seen = sk.StreamingDataLoader(sk.StreamingDataset(rows, split="train", epoch_size=8), 8), []
+
+    class ReadsBeside(pl.Callback):
+        def on_train_batch_end(self, *_):
+            seen.extend(number for batch in side for number in batch["id"].tolist())
+
+    loader = sk.StreamingDataLoader(sk.StreamingDataset(rows, split="train"), 8)
+    trainer(max_steps=5, callbacks=[ReadsBeside()]).fit(Recorder(), loader)
+    assert len(set(seen)) == 40
+
+
+def test_a_new_trainer_and_loader_for_each_round_go_on(rows):
+    dataset, seen = sk.StreamingDataset(rows, split="train", epoch_size=8), []
+
+    class Notes(pl.Callback):
+        def on_train_batch_start(self, trainer, module, batch, number):
+            seen.extend(batch["id"].tolist())
+
+    for _ in range(3):
+        trainer(max_epochs=1, callbacks=[Notes()]).fit(Recorder(), sk.StreamingDataLoader(dataset, 4))
+    assert len(set(seen)) == 24
+
+
 @pytest.mark.colab
 def test_the_pairs_module_trains_unchanged(tmp_path):
     """It unpacks `A, B, label`, and its one `Compose` is applied to each image."""

@@ -320,3 +320,44 @@ def test_nothing_is_lost_and_nothing_comes_again_before_its_pass_has_ended(numbe
             times = [counts[1000 * stream + number] for number in range(size)]
             assert max(times) - min(times) <= 1
     assert len(counts) == sum(SIZES)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("validation_is_rebuilt", [False, True])
+def test_validation_between_epochs_takes_nothing_from_training(numbers, shuffle, validation_is_rebuilt):
+    train, val = sk.StreamingDataset(numbers(SAMPLES), shuffle=shuffle).random_split([20, 4])
+    train, checking = train.with_options(epoch_size=5), sk.StreamingDataLoader(val, 2)
+    served = []
+    for _ in range(4):
+        served += flat(ids(sk.StreamingDataLoader(train, 5)))
+        list(sk.StreamingDataLoader(val, 2) if validation_is_rebuilt else checking)
+    assert len(set(served)) == 20
+
+
+def test_a_loader_that_lags_brings_no_epoch_back(numbers):
+    train, val = sk.StreamingDataset(numbers(SAMPLES), shuffle=True).random_split([20, 4])
+    checking, orders = sk.StreamingDataLoader(val, 2), set()
+    for epoch in range(6):
+        orders.add(tuple(flat(ids(sk.StreamingDataLoader(train, 5)))))
+        list(checking if epoch % 2 else ())
+    assert len(orders) == 6
+
+
+def test_a_mix_of_views_that_is_built_in_the_loop_goes_on(numbers):
+    a, b = sk.StreamingDataset(numbers(SAMPLES)).random_split([12, 12])
+    mixes = (sk.StreamingDataset(streams=[sk.Stream(a), sk.Stream(b)], epoch_size=8) for _ in range(3))
+    served = [number for mix in mixes for number in flat(ids(sk.StreamingDataLoader(mix, 4)))]
+    assert sorted(served) == list(range(SAMPLES))
+
+
+def test_other_options_and_later_loaders_keep_what_was_loaded(numbers):
+    saving = sk.StreamingDataLoader(
+        sk.StreamingDataset(numbers(SAMPLES), shuffle=True, shuffle_seed=3), BATCH
+    )
+    batches = iter(saving)
+    next(batches)
+    dataset = sk.StreamingDataset(numbers(SAMPLES))
+    dataset.load_state_dict(saving.state_dict())
+    resumed = sk.StreamingDataLoader(dataset.with_options(transform=dict), BATCH)
+    assert ids(resumed) == ids(batches)
+    assert ids(sk.StreamingDataLoader(dataset.with_options(), BATCH)) == ids(saving)

@@ -83,6 +83,9 @@ def _evaluated(view: Description, expression: pa.compute.Expression, argument: s
     # An expression does not list its columns, but its text has their names, unless it gives their numbers.
     text, known = str(expression), chain.from_iterable(catalog_columns(view))
     tables = stream_catalogs(view, [name for name in known if name in text or "FieldPath(" in text])
+    if "is_null(" in text or "is_valid(" in text:  # it says itself what becomes of samples with no value
+        each = list(tables)
+        tables = iter([stacked(each, list(dict.fromkeys(name for t in each for name in t.column_names)))])
     try:
         # Stream by stream, so that a column which one lacks is an error, and not null for all its samples.
         values = [pyarrow.dataset.dataset(t).to_table({"value": expression}) for t in tables if len(t)]

@@ -22,7 +22,7 @@ from streamkit.order.plan import BatchPlan
 from streamkit.read.dataset.description import Description, processor_for
 from streamkit.read.dataset.indexing import Indexable
 from streamkit.read.dataset.iteration import iterate
-from streamkit.read.dataset.options import SAMPLE_SETTINGS, DatasetOptions
+from streamkit.read.dataset.options import ORDER_SETTINGS, SAMPLE_SETTINGS, DatasetOptions
 from streamkit.read.dataset.streams import Remote, Stream, class_names, open_streams
 from streamkit.read.dataset.subclass import overrides, refuse_assignment
 from streamkit.read.dataset.views import Selectable
@@ -156,9 +156,9 @@ class StreamingDataset(Indexable, Selectable, mosaic.ShardAttributes, IterableDa
         folders: list[Any] = [s.view.local if s.view else s.remote and s.local for s in self.streams]
         folder = next(filter(None, [local if streams else None, *folders]), None)
         self.classes = class_names([stream.origin for stream in opened])
-        self._describe(
-            Description(opened, options, folder, processor_for(opened, options, folder)), History()
-        )
+        views: list[Any] = [stream.remote for stream in self.streams if stream.view]
+        history = views[0].data_cursor.history if views else History()
+        self._describe(Description(opened, options, folder, processor_for(opened, options, folder)), history)
         mosaic.fill_in_weights(self.streams, self.data_description)
 
     def _describe(self, description: Description, history: History | None) -> Self:
@@ -229,9 +229,12 @@ class StreamingDataset(Indexable, Selectable, mosaic.ShardAttributes, IterableDa
         description = self.data_description
         # Another `world` is another reader, whose epochs are not those of this one's ranks.
         history = History() if "world" in options else self.data_cursor.history
-        return self._copy(
+        other = self._copy(
             description.with_options(description.options._replace(**options).checked()), history
         )
+        if options.keys().isdisjoint((*ORDER_SETTINGS, "epoch_size", "on_change", "world")):
+            other.data_cursor.follow_requests(self.data_cursor)
+        return other
 
     def _with_view(self, view: Description) -> Any:
         if overrides(self, StreamingDataset, "__iter__"):

@@ -72,7 +72,11 @@ def in_agreement(
                 "before each epoch's loop, and load a state on every rank."
             )
 
-    if abandoned:
+    # Whole, unshuffled epochs have the same samples at each step, so it does not matter which a rank is in.
+    order = plan.order
+    is_alike = not order.shuffle and all(p.per_epoch == p.size and not p.weights for p in order.parts)
+    if abandoned and not is_alike:
+        # The note goes where a rank that never stopped will look: at the first milestone past twice as far.
         steps = abandoned.offset // step_size + (_READ_AHEAD * plan.workers if get_worker_info() else 0)
         beyond, whole = 1 << (2 * steps).bit_length(), len(plan.following)
         if 2 * steps <= whole:
@@ -86,5 +90,5 @@ def in_agreement(
             note(f"{plan.epoch}/end", "read")
         yield batch
         if collectives is not None and collectives != torch_internals.collectives():
-            note(f"collective {collectives}", f"{plan.epoch}/{plan.start}")
+            note(f"collective {collectives}", f"{0 if is_alike else plan.epoch}/{plan.start}")
             collectives = None

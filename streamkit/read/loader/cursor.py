@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Mapping
 from enum import IntEnum
-from functools import partial
 from typing import Any, Self
 
 from streamkit.errors import ConfigError, StateError
@@ -58,14 +57,22 @@ class Cursor:
         self.trained: Position | None = None
         #: These count the calls that running iterations must notice.
         self.jumps = self.skips = 0
-        self.go_to(Position(0))
-        if history and (epoch := history.next_epoch(description.world())):
-            self.carry_on(history.state and history.state(), epoch)
+        self._first = Position(history.next_epoch(description.world()) if history else 0)
+        samples = [stream.identity["samples"] for stream in description.streams] if self._first.epoch else []
+        if history and samples and (state := history.latest(samples)):
+            self._saved = state["loaded_settings"]
+            self.carry_on(state, self._first.epoch)
+        self.go_to(self._first)
 
     def request(self, call: Callable[["Cursor"], None]) -> None:
         """Move a dataset's cursor, and so its loaders' too."""
         call(self.current())
         self._requests.append(call)
+
+    def follow_requests(self, other: "Cursor") -> None:
+        """Go where a dataset with the same order was sent, unless an epoch has been finished since."""
+        for call in other._requests[other._settled :] if other.position >= self._first else ():
+            self.request(call)
 
     def current(self, joining: bool = False) -> Self:
         """Itself, once it has taken in what its leader was asked, or what its workers have done."""
@@ -101,6 +108,11 @@ class Cursor:
             other.order = other.description.order_with(self._given)
             other.go_to(Position(0))
         return other
+
+    def trainers_start(self, epoch: int) -> Position:
+        """Where a run with no checkpoint begins: at the trainer's `epoch`, unless a pass is unfinished."""
+        is_within_a_pass = any(place.left for place in self.order.passes.at(self._first))
+        return self.chosen or (self._first if is_within_a_pass else Position(epoch))
 
     def suggest(self, **settings: Any) -> None:
         """Take a trainer's settings of the order where the user has given none."""
@@ -157,8 +169,8 @@ class Cursor:
         if self._shared:
             self._shared.reach(self.description.world(), position.offset)
         if self.history and position.offset == self.order.total:
-            state = partial(states.save, self.description, self.order, position, self._removed)
-            self.history.finish(self.description.world(), position.epoch, state)
+            state = states.save(self.description, self.order, position, self._removed)
+            self.history.finish(self.description.world(), state | {"loaded_settings": self._saved})
             leader = self._leader or self
             leader._settled = len(leader._requests)
 
@@ -194,12 +206,11 @@ class Cursor:
             self.go_to(position)
         self.chosen = self.position
 
-    def carry_on(self, state: Mapping[str, Any] | None, epoch: int) -> None:
-        """Start `epoch` after a state from the end of the one before, which may be of any data."""
-        if state:
-            order = self.description.order_with(self.order.settings)
-            passes, self._removed = states.SavedState(state).carried_on(self.description, order, epoch)
-            self.order = order.with_passes(passes)
+    def carry_on(self, state: Mapping[str, Any], epoch: int) -> None:
+        """Start `epoch` after a state from the end of an earlier one, which may be of any data."""
+        order = self.description.order_with({**self.order.settings, **self._saved, **self._given})
+        passes, self._removed = states.SavedState(state).carried_on(self.description, order, epoch)
+        self.order = order.with_passes(passes)
         self.go_to(Position(epoch))
 
     def load_between_epochs(self, state: Mapping[str, Any], start: Position) -> None:

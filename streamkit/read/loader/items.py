@@ -40,10 +40,15 @@ def item_batches(
     dataset.lent_samples = samples()
     try:
         with closing(lists):
-            items = iter(dataset)
+            items, steps_left = iter(dataset), len(plan)
             while batch := list(islice(items, plan.batch_size)):
-                balance -= len(batch)
-                if balance < 0 and purpose in (Purpose.TRAINING, Purpose.EVALUATION):
+                balance, steps_left = balance - len(batch), steps_left - 1
+                # A trainer asks for no batch after this one.
+                if (
+                    not steps_left
+                    and purpose in (Purpose.TRAINING, Purpose.EVALUATION)
+                    and [*islice(items, 1)]
+                ):
                     raise too_many_items(dataset)
                 if plan.ending == "drop" and len(batch) < plan.batch_size:
                     return

@@ -1,7 +1,7 @@
 """The memory in which a plain `DataLoader`'s short-lived workers tell their parent how far they came."""
 
 import multiprocessing
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
@@ -34,19 +34,34 @@ class SharedRows:
 
 
 class History(SharedRows):
-    """The last epoch that was finished on a dataset or any view of it, after which new readers go on."""
-
-    #: Gives the state at the end of the last epoch that this very process finished.
-    state: Callable[[], dict[str, Any]] | None = None
+    """The epochs that were finished on a dataset or any view of it, after which new readers go on."""
 
     def __init__(self) -> None:
         super().__init__(1)
+        #: For each choice of samples, the state that this process last finished with. The latest is last.
+        self._states: dict[frozenset[str], dict[str, Any]] = {}
+
+    def __getstate__(self) -> Any:
+        return super().__getstate__(), self._states
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state[0])
+        self._states = state[1]
 
     def next_epoch(self, world: World) -> int:
         return int(self._rows(world)[0, 0])
 
-    def finish(self, world: World, epoch: int, state: Callable[[], dict[str, Any]]) -> None:
-        self._rows(world)[:], self.state = epoch + 1, state
+    def latest(self, samples: Collection[str]) -> dict[str, Any] | None:
+        """The state of the last reader of any of these streams' `samples`; or else of the last reader."""
+        shared = [state for read, state in self._states.items() if not read.isdisjoint(samples)]
+        return next(reversed(shared or self._states.values()), None)
+
+    def finish(self, world: World, state: dict[str, Any]) -> None:
+        """A reader that lags, as one for validation does, moves nothing back. One that starts over does."""
+        samples = frozenset(entry["samples"] for entry in state["streams"])
+        starts_over = self._states.pop(samples, {"epoch": -1})["epoch"] > state["epoch"]
+        self._states[samples] = state
+        self._rows(world)[:] = max(state["epoch"] + 1, 0 if starts_over else self.next_epoch(world))
 
 
 class SharedCursor(SharedRows):

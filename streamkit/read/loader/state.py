@@ -93,7 +93,7 @@ class SavedState:
 
     def carried_on(self, description: Description, order: Order, epoch: int) -> tuple[Passes, list[Entry]]:
         """The same for the start of `epoch`, with no demands on the data."""
-        if not self._difference(description, order):
+        if not self._difference(description, order) and epoch <= self.position.epoch + 1:
             return self._unchanged(order), self._removed
         removed, passes = self._unfinished(), order.passes
         # A stream that comes whole in each epoch must begin each with a pass.
