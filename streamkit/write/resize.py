@@ -123,7 +123,7 @@ class Resizer:
                     )
             except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
                 raise SampleError(f"{label} cannot be resized: {column!r}: {cause_of(error)}.") from None
-            if self.coco and column == "image" and after != before and "boxes" in sample:
+            if self.coco and column == "image" and after != before and sample.get("boxes") is not None:
                 shrunk |= scaled_annotations(sample, before, after, label)
         return with_columns(sample, shrunk)
 

@@ -138,6 +138,7 @@ def test_years_are_joined_and_withheld_annotations_are_no_empty_boxes(src, out):
     first, *others = (sample for _, sample in sorted(by_key(out, "test").items()))
     check_objects(first, xml("", 40), IDS)
     assert [sample["boxes"] for sample in others] == [None, None]
+    assert convert(src, out.with_name("small"), resize={"image": 5}).samples["test"] == 3
 
 
 @pytest.mark.parametrize(

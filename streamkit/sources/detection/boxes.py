@@ -47,7 +47,7 @@ class BoxReader(FileReader):
 
     def build(self, sample: FileSample, contents: list[bytes]) -> Any:
         built = self.annotate(sample, super().build(sample, contents), contents[0])
-        boxed = not self._warned and len(built.get("boxes", ()))
+        boxed = not self._warned and built.get("boxes") is not None and len(built["boxes"])
         if boxed and (cause := _misfit(contents[0], built["info"].value)):
             self._warned = True
             message = f"Boxes may be misplaced: {where(self.store, sample.files['image'])} {cause}."

@@ -160,7 +160,9 @@ def _boxes(annotations: list[dict[str, Any]]) -> tuple[np.ndarray, np.ndarray]:
     boxes, labels = [], []
     for annotation in annotations:
         box, outline = annotation.get("bbox"), annotation.get("segmentation")
-        if not box and not outline:  # a caption, or a label for the whole image
+        if not box and not (
+            outline and "category_id" in annotation
+        ):  # a caption, or a label for the whole image
             continue
         try:
             box = box or box_around(outline)
@@ -171,6 +173,7 @@ def _boxes(annotations: list[dict[str, Any]]) -> tuple[np.ndarray, np.ndarray]:
         except (ValueError, TypeError, OverflowError, LookupError):
             raise ValueError(
                 f"annotation {annotation.get('id')} has the bbox {box!r:.60} and the category_id "
-                f"{annotation.get('category_id')!r:.30}, where four numbers and a whole number are needed"
+                f"{annotation.get('category_id')!r:.30}, where four numbers (or an outline) and a whole "
+                "number are needed"
             ) from None
     return np.array(boxes, np.float32).reshape(-1, 4), np.array(labels, np.int64)
