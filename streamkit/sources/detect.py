@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 
 from streamkit.errors import ConfigError
 from streamkit.quoting import visible
-from streamkit.sources.accounting import check_series, check_split_names
+from streamkit.sources.accounting import check_series
 from streamkit.sources.arrays.hdf5.source import open_hdf5
 from streamkit.sources.arrays.mosaic import open_mosaic
 from streamkit.sources.arrays.source import open_arrays
@@ -14,6 +14,7 @@ from streamkit.sources.detection.ade20k import open_ade20k
 from streamkit.sources.detection.coco import open_coco
 from streamkit.sources.detection.voc import open_voc
 from streamkit.sources.detection.yolo import open_yolo
+from streamkit.sources.documents.splits import check_split_names
 from streamkit.sources.files.names import printable
 from streamkit.sources.files.source import FileSource
 from streamkit.sources.folders.source import open_folder

@@ -57,6 +57,13 @@ def test_two_exports_of_one_series_are_not_poured_together(src, out, kind):
     assert convert(src / str(raised.value).split()[-1].removesuffix("."), out).samples == {"": 3}
 
 
+@pytest.mark.parametrize("form", ["part-{}.jsonl", "{:05}.tar"])
+def test_a_series_with_no_count_may_have_no_hole(src, out, form):
+    put(src, {form.format(n): PIECES[form.rpartition(".")[2]](n) for n in (1, 2, 4)})
+    with pytest.raises(sk.SampleError, match="Only 3 of the 4 files"):
+        convert(src, out)
+
+
 def test_a_slip_in_a_folders_name_is_no_split(src, out):
     put(src, {f"{split}/{split}{n}.png": picture(n) for split in ("trian", "val", "test") for n in range(3)})
     with pytest.raises(sk.ConfigError, match="'trian' .* a slip for 'train'"):
@@ -72,6 +79,7 @@ PAIRS = numbered("images/pN.png", range(8)) | numbered("masks/pN.png", range(8))
         {"labels.csv": "image,y\n" + "".join(f"images/p{n}.png,{n}\n" for n in range(8))},
         {"labels.txt": "".join(f"p{n} {n}\n" for n in range(8))},
         {"labels.json": {f"p{n}.png": n for n in range(8)}},
+        {"labels.parquet": parquet([{"file": f"p{n}.png", "y": n} for n in range(8)])},
         {"train.txt": "p0\np1\np2\np3\np4\n", "val.txt": "p5\np6\np7\n"},
     ],
     ids=min,

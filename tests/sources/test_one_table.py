@@ -160,21 +160,21 @@ def test_captions_in_a_code_page_are_read_once_that_is_named(src, out):
 
 
 PLOTS = {f"plots/{name}.png": picture(0) for name in ("0", "1", "2")}
-LABELLED = [{"n": 100 + n, "label": n % 3} for n in range(60)]
+LABELLED = [{"n": 100 + n, "class_id": n % 3} for n in range(60)]
 
 
 @pytest.mark.parametrize("name", ["t.csv", "t.jsonl"])
 def test_labels_do_not_become_the_plots_that_are_numbered_like_them(src, out, name):
     put(src, PLOTS | {name: FORMATS[name](LABELLED)})
     convert(src / name, out / "named")
-    with pytest.raises(sk.ConfigError, match="'label' .* by chance") as raised:
+    with pytest.raises(sk.ConfigError, match="'class_id' .* by chance") as raised:
         convert(src, out / "found")
     run("upload", src, out / "found", "--workers=1", *raised.value.readings["If not,"].split())
     assert stored(out / "named") == stored(out / "found") == LABELLED
 
 
 def test_a_heading_says_that_repeated_stems_name_files(src, out):
-    convert(put(src, PLOTS | {"t.csv": csv(LABELLED).replace("label", "file")}), out)
+    convert(put(src, PLOTS | {"t.csv": csv(LABELLED).replace("class_id", "file")}), out)
     assert stored(out)[4]["file"] == picture(0)
 
 

@@ -2,10 +2,12 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
 
+from streamkit.errors import ConfigError
 from streamkit.quoting import flag
-from streamkit.sources.files.names import split_in
+from streamkit.sources.files.names import SPLIT_NAMES, split_in
 from streamkit.sources.question import Question
 
 FOLDER_NAME = re.compile(r"\w[\w.-]{0,63}")
@@ -51,3 +53,15 @@ def _differences(names: Sequence[str]) -> tuple[str, list[str], str]:
     end = os.path.commonprefix([name.removeprefix(start)[::-1] for name in names])[::-1]  # noqa: RUF071
     end = re.sub(r"^[^\W_]+", "", end)
     return start, [name.removeprefix(start).removesuffix(end) for name in names], end
+
+
+def check_split_names(names: Iterable[str], place: str) -> None:
+    """A name that is one slip away from a usual one would take samples out of that split."""
+    for name in names:
+        as_long = [usual for usual in SPLIT_NAMES if abs(len(usual) - len(name)) <= 1]
+        meant = get_close_matches(name.lower(), as_long, 1, 0.66 if len(name) < 6 else 0.8)
+        if meant and not split_in(name):
+            raise ConfigError(
+                f"The split {name!r} in {place} looks like a slip for {meant[0]!r}. Mend it; or, if it is a "
+                f"split of its own, rename it to {name}_set."
+            )

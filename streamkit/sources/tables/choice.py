@@ -21,7 +21,7 @@ from streamkit.sources.files.names import (
     natural,
     split_in,
 )
-from streamkit.sources.files.values import HDF5, is_media
+from streamkit.sources.files.values import ARRAYS, KNOWN, is_media
 from streamkit.sources.question import Question
 from streamkit.sources.request import MOST_DOCUMENTS, SourceRequest
 from streamkit.sources.tables.json_lines import json_source
@@ -29,6 +29,7 @@ from streamkit.sources.tables.names import poured_together, splits_of
 from streamkit.sources.tables.parsing import Table, read_table
 from streamkit.sources.tables.path_columns import AS_TEXT, media_columns
 from streamkit.sources.tables.source import read_listed, table_source
+from streamkit.units import MB
 
 # What the Hub, `datasets` and Spark put beside the rows, such as what `map` leaves, or unfinished attempts.
 _ACCOMPANYING = re.compile(
@@ -104,17 +105,18 @@ def _size(documents: Sequence[Document]) -> int:
 
 
 def _are_the_data(tables: Sequence[Document], others: Sequence[File]) -> bool:
+    first, names = tables[0], [table.name for table in tables]
     outweigh = _size(tables) >= 2 * sum(file.size for file in others)
-    if tables[0].format not in (SHEET, JSON_LIST):
-        return outweigh
+    are_notes = len(others) <= _FEW_FILES and {extension(file.name) for file in others} <= KNOWN - set(ARRAYS)
+    if first.format not in (SHEET, JSON_LIST):
+        return outweigh or (are_notes and first.is_columnar)
     # These formats also hold single samples, such as the recordings `1.csv` and `2.csv`.
-    names = [table.name for table in tables]
     numbered = len({re.sub(r"\d+", "", name) for name in names}) < len(names)
     if len(tables) > 1 and (numbered or not any(map(split_in, names))):
         return False
     if any(is_media(file.name) for file in others):  # a long table beside a few plots
-        return len(others) <= _FEW_FILES and tables[0].start(2**20).count(b"\n") > 10 * len(others)
-    return outweigh or (len(others) <= _FEW_FILES and not any(extension(f.name) in HDF5 for f in others))
+        return are_notes and first.start(MB).count(b"\n") > 10 * len(others)
+    return outweigh or are_notes
 
 
 def _names_files(request: SourceRequest, tables: Sequence[Document]) -> bool:

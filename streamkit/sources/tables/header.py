@@ -41,7 +41,7 @@ def find_header(rows: Sequence[Row], url: str, names_file: NamesFile) -> tuple[l
         if filled[place] < width - (not cells[0]):
             continue
         is_headed = any(map(PATH_HEADING.search, cells))
-        if "number" in like and not (is_headed or _counts_up(cells)):
+        if {"number", "repeated"}.intersection(like) and not (is_headed or _counts_up(cells)):
             raise _header_or_row(rows[place][0], url)
         next_like, next_unlike = compare(place + 1) if table[place + 2 :] else ([], [])
         if next_like or not next_unlike or is_headed:
@@ -96,6 +96,6 @@ def _counts_up(cells: Sequence[str]) -> bool:
 
 def _header_or_row(line: int, url: str) -> ConfigError:
     return ConfigError(
-        f"Line {line} of {url} could be its header or its first row. Add a header, or write the header's "
-        "numbers with a letter, as in y2020."
+        f"Line {line} of {url} could be its header or its first row. Add a header; or, if it is one, name "
+        "the columns unlike their values, as in y2020."
     )

@@ -1,5 +1,6 @@
 """Which columns of a table name files."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ from streamkit.sources.files.values import ARRAYS, IMAGES, KNOWN
 from streamkit.sources.question import Question
 from streamkit.sources.tables.parsing import Table
 
+# Not `id` or `name`, which a class has too.
+_SPEAKS_OF_FILES = re.compile(r"(?i)(?<!pro)file|path(?!o)|image|img|photo")
 AS_TEXT = {"To store the table's own values alone": "--rows"}
 
 
@@ -42,7 +45,7 @@ def path_columns(table: Table, finder: FileFinder, is_the_source: bool) -> dict[
     for name, values in columns.items():
         # A whole name is seldom chance, so the values that are not found are missing files.
         found = sum(map(finder.knows, values))
-        if found and 2 * max(found, sum(extension(value) in KNOWN for value in values)) >= len(values):
+        if found and 2 * max(found, sum(extension(value) in KNOWN for value in values)) > len(values):
             named[name] = False
     return named or _stem_column(table, columns, finder, is_the_source)
 
@@ -55,8 +58,8 @@ def _stem_column(
     most = max(counts.values(), default=0)
     possible = [name for name, count in counts.items() if 2 * count > max(most, len(columns[name]))]
     varied = [name for name in possible if 2 * len(columns[name]) > len(table.lines)]
-    headed = [name for name in possible if PATH_HEADING.search(name)]
-    headed = [name for name in headed if name.lower() != "id"] or headed
+    headed = [name for name in possible if _SPEAKS_OF_FILES.search(name)]
+    headed = headed or list(filter(PATH_HEADING.search, varied))
     sure = headed or [name for name in varied if len(columns[name]) - counts[name] <= 2 + counts[name] // 10]
     url = table.document.url
     if len(sure) > 1:

@@ -9,10 +9,10 @@ import numpy as np
 
 from streamkit.errors import ConfigError, SampleError, StreamkitWarning
 from streamkit.progress import passing_bar
-from streamkit.sources.accounting import check_split_names
 from streamkit.sources.base import Skip, reading, with_key
 from streamkit.sources.chunks import Chunk, ChunkedSource, ChunkReader, row_key
 from streamkit.sources.documents.document import Document
+from streamkit.sources.documents.splits import check_split_names
 from streamkit.sources.files.names import printable, text_hash
 from streamkit.sources.identity import spell_listing
 from streamkit.sources.request import SourceRequest

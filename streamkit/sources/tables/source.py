@@ -6,11 +6,12 @@ from typing import Any
 
 from streamkit.errors import ConfigError, SampleError
 from streamkit.quoting import flag
-from streamkit.sources.accounting import check_split_names, names_samples
+from streamkit.sources.accounting import about_samples
 from streamkit.sources.base import Source
 from streamkit.sources.documents.document import Document
 from streamkit.sources.documents.paths import WrittenPath
 from streamkit.sources.documents.records import Record, add_records
+from streamkit.sources.documents.splits import check_split_names
 from streamkit.sources.files.listed import ListedSource
 from streamkit.sources.files.names import extension
 from streamkit.sources.files.source import FileReader
@@ -44,7 +45,7 @@ def open_listed_files(request: SourceRequest) -> Source | None:
             tables += [read_listed(request, document)] if document.format else []
         except (ConfigError, SampleError) as error:
             # A file that is about something else need not be a sound table.
-            if isinstance(error, Question) or names_samples(document, request.listing):
+            if isinstance(error, Question) or about_samples([document], request.listing):
                 raise
     listing_tables = [(table, paths) for table, paths in tables if paths]
     return table_source(request, listing_tables) if listing_tables else None
