@@ -242,9 +242,10 @@ def _simplest_first(candidate: Candidate) -> tuple[bool, int, bool]:
 
 def _candidates(survey: Survey, rows: bool) -> Iterator[Candidate]:
     """The different sets of columns that the rules make."""
-    uncut = Survey(survey.names, survey.place, survey.in_shards, survey.sample, cut_splits=False)
-    seen = set()
-    for view, rule in (*product([survey], COMMON_RULES), *product([survey, uncut], OTHER_RULES)):
+    views, seen = [survey], set()
+    if survey.has_split_head:
+        views.append(Survey(survey.names, survey.place, survey.in_shards, survey.sample, cut_splits=False))
+    for view, rule in (*product([survey], COMMON_RULES), *product(views, OTHER_RULES)):
         glance = tuple(view.patterns(rule) if rule.common else view.patterns(rule, _A_GLANCE))
         if glance in seen or not 2 <= len(glance) <= MOST_COLUMNS:
             continue

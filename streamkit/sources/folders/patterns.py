@@ -154,12 +154,13 @@ def side_files(names: Sequence[str]) -> set[str]:
     """
     kinds = Counter(map(_kind_of, names))
     (depth, usual, _), most = max(kinds.items(), key=lambda item: item[1] * (1 + is_media(f".{item[0][1]}")))
+    rare = {kind for kind, count in kinds.items() if 2 * count <= most and kind[1] != usual}
     side = set()
-    for name in names:
-        level, ending, is_numbered = kind = _kind_of(name)
+    for name in names if rare else ():
+        level, _, is_numbered = kind = _kind_of(name)
         # A few with one name in numbered folders, as `7/notes.txt`, are parts that the others lack.
         is_odd = not is_numbered and kinds[kind] <= (1 if _DIGIT.search(name) else _FEW_FILES)
-        if (level < depth or is_odd) and 2 * kinds[kind] <= most and ending != usual and not is_media(name):
+        if kind in rare and (level < depth or is_odd) and not is_media(name):
             side.add(name)
     stems = {bare_name(name) for name in names if name not in side} if side else ()
     return {name for name in side if bare_name(name) not in stems} | set(filter(is_paperwork, names))

@@ -63,7 +63,7 @@ def _separator(text: str, names_file: NamesFile) -> str:
     for separator in _SEPARATORS:
         rows = [cells for _, cells in _quoted_rows(text, separator)[0]]
         named[separator] = sum(
-            any(names_file(cell) for cell in cells if not cell.isdigit()) for cells in rows
+            any(names_file(cell) for cell in cells if not cell.isdigit()) for cells in rows[:200]
         )
         agreement[separator] = max(Counter(len(row) for row in rows if len(row) > 1).values(), default=0)
     return max(_SEPARATORS, key=lambda one: (2 * named[one] >= max(named.values()), agreement[one]))

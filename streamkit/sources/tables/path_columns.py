@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from itertools import chain, islice
 from typing import Any
 
 from streamkit.errors import ConfigError
@@ -14,6 +15,7 @@ from streamkit.sources.tables.parsing import Table
 
 # Not `id` or `name`, which a class has too.
 _SPEAKS_OF_FILES = re.compile(r"(?i)(?<!pro)file|path(?!o)|image|img|photo")
+_VALUES_LOOKED_AT = 2000
 AS_TEXT = {"To store the table's own values alone": "--rows"}
 
 
@@ -24,7 +26,7 @@ def paths_in(cell: Any) -> list[str]:
 
 
 def _distinct(cells: Iterable[Any]) -> set[str]:
-    return {path for cell in cells for path in paths_in(cell)}
+    return set(islice(chain.from_iterable(map(paths_in, cells)), _VALUES_LOOKED_AT))
 
 
 def media_columns(table: Table) -> dict[str, str]:
@@ -57,7 +59,7 @@ def _stem_column(
     counts = {name: sum(finder.knows(v, bare=True) for v in values) for name, values in columns.items()}
     most = max(counts.values(), default=0)
     possible = [name for name, count in counts.items() if 2 * count > max(most, len(columns[name]))]
-    varied = [name for name in possible if 2 * len(columns[name]) > len(table.lines)]
+    varied = [name for name in possible if 2 * len(columns[name]) > min(len(table.lines), _VALUES_LOOKED_AT)]
     headed = [name for name in possible if _SPEAKS_OF_FILES.search(name)]
     headed = headed or list(filter(PATH_HEADING.search, varied))
     sure = headed or [name for name in varied if len(columns[name]) - counts[name] <= 2 + counts[name] // 10]
