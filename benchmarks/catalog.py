@@ -35,7 +35,7 @@ def _captions(count: int) -> list[Any]:
 
 
 def _photos(count: int) -> list[Any]:
-    from streamkit.mds.images import ImageFile
+    from streamkit.media.files import ImageFile
 
     file = io.BytesIO()
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)).save(file, "JPEG")

@@ -8,8 +8,8 @@ from PIL import Image, ImageFile
 
 from streamkit.augment.kernels import Array
 from streamkit.augment.window import Window, as_packed, as_slice, bounds
-from streamkit.mds import jpeg
-from streamkit.mds.images import original_bytes
+from streamkit.media import jpeg
+from streamkit.media.files import original_bytes
 
 # Not the progressive kind, whose blocks may be smoothed with those far below them.
 _SEQUENTIAL_FRAMES = (0xC0, 0xC1)

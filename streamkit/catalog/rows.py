@@ -15,11 +15,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.lib.stride_tricks import sliding_window_view
 
-from streamkit.catalog.image_size import image_size
 from streamkit.mds.arrays import DTYPE_TAGS
 from streamkit.mds.columns import ColumnType, codec_for
 from streamkit.mds.schema import Schema
 from streamkit.mds.shard import SMALL_SAMPLE, ShardBuilder, inverted
+from streamkit.media.size import image_size
 
 LONGEST_TEXT, _LONGEST_KEY = 256, 4096  # bytes
 _RUN = 4096  # samples

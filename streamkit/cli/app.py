@@ -27,6 +27,27 @@ StorageOptions = Annotated[
         help="A storage option, such as token=anon. Prefix it to limit it to one store: s3.anon=true.",
     ),
 ]
+ColumnKinds = Annotated[
+    list[str] | None,
+    typer.Option(metavar="COLUMN=KIND", help="What a column holds: photo, mask, label, boxes:xyxy or none."),
+]
+ClassNames = Annotated[
+    str | None, typer.Option(metavar="NAME,NAME", help="The classes, in the order of their numbers.")
+]
+
+
+def parse_names(given: str | None) -> list[str] | None:
+    return [name.strip() for name in given.split(",")] if given else None
+
+
+def parse_pairs(flag: str, given: list[str] | None, example: str) -> dict[str, str] | None:
+    pairs: dict[str, str] = {}
+    for pair in given or ():
+        name, _, value = pair.partition("=")
+        if not name or not value or name in pairs:
+            raise ConfigError(f"{flag} {pair} is not understood. Name each column once: {flag} {example}.")
+        pairs[name] = value
+    return pairs or None
 
 
 def parse_options(pairs: list[str] | None) -> dict[str, Any]:

@@ -4,18 +4,16 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from streamkit.cli.app import Mirrors, StorageOptions, parse_options
+from streamkit.cli.app import (
+    ClassNames,
+    ColumnKinds,
+    Mirrors,
+    StorageOptions,
+    parse_names,
+    parse_options,
+    parse_pairs,
+)
 from streamkit.errors import ConfigError
-
-
-def _pairs(flag: str, given: list[str] | None, example: str) -> dict[str, str] | None:
-    pairs: dict[str, str] = {}
-    for pair in given or ():
-        name, _, value = pair.partition("=")
-        if not name or not value or name in pairs:
-            raise ConfigError(f"{flag} {pair} is not understood. Name each column once: {flag} {example}.")
-        pairs[name] = value
-    return pairs or None
 
 
 def upload(
@@ -50,6 +48,8 @@ def upload(
         list[str] | None,
         Option(metavar="COLUMN=SIZE", help="Shrink images to this shorter side: image=256, gt=256:mask."),
     ] = None,
+    kind: ColumnKinds = None,
+    classes: ClassNames = None,
     append: Annotated[bool, Option("--append", help="Add to the dataset at DEST.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the dataset at DEST.")] = False,
     mirror: Mirrors = None,
@@ -73,7 +73,7 @@ def upload(
     convert(
         source,
         dest,
-        columns=_pairs("--column", column, "image='images/{key}.png'"),
+        columns=parse_pairs("--column", column, "image='images/{key}.png'"),
         rows=rows,
         coco=coco,
         table=table,
@@ -82,8 +82,10 @@ def upload(
         shuffle=shuffle,
         compression=compression,
         shard_size=shard_size,
-        cast=_pairs("--cast", cast, "image=uint8"),
-        resize=_pairs("--resize", resize, "image=256"),
+        cast=parse_pairs("--cast", cast, "image=uint8"),
+        resize=parse_pairs("--resize", resize, "image=256"),
+        kinds=parse_pairs("--kind", kind, "gt=mask"),
+        classes=parse_names(classes),
         mode="append" if append else "overwrite" if overwrite else "create",
         mirrors=mirror or (),
         on_error=checked_later,

@@ -7,17 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streamkit.stores.base import Buffer
-from streamkit.units import GB
 
 Shape = tuple[int, ...]
 
 
 class EncodeError(Exception):
     """A value does not fit its column. The message completes "field 'x' ..."."""
-
-
-class ImageError(ValueError):
-    """An image cannot come back whole in the form asked for. The message completes "column 'x' ..."."""
 
 
 class Encoded(NamedTuple):
@@ -76,12 +71,6 @@ class Codec(ABC):
     def block(self, shape: Shape | None) -> ArrayLayout | None:
         """The layout of values whose stored shape is `shape` (None: not known), if they have one."""
         return None
-
-
-def check_pixel_bytes(size: int) -> None:
-    """Pillow limits the pixels of one page, but a small file can claim any number of pages and bands."""
-    if size > 4 * GB:
-        raise ImageError("is an image that unpacks to over 4GB; read it as 'bytes'")
 
 
 def describe(value: Any) -> str:

@@ -4,7 +4,7 @@ import base64
 import json
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import lru_cache
@@ -15,7 +15,9 @@ from PIL import Image
 
 from streamkit.mds import arrays, images, text
 from streamkit.mds.codec import Codec, Encoded, EncodeError
-from streamkit.mds.images import DecodedForm, ImageFile
+from streamkit.mds.images import DecodedForm
+from streamkit.mds.kinds import PHOTO, Kind
+from streamkit.media.files import ImageFile, is_jpeg
 from streamkit.stores.base import Buffer
 
 MAX_DEPTH = 32
@@ -60,6 +62,26 @@ def is_plain(value: Any, depth: int = 0) -> bool:
     return value is None or isinstance(value, str | int | float | np.generic)
 
 
+def columns_in(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """A sample's values, each with its column's name."""
+    if isinstance(value, Mapping | tuple) and depth < MAX_DEPTH:
+        for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from columns_in(inner, f"{path}.{key}" if path else str(key), depth + 1)
+    else:
+        yield path or "value", arrays.as_numpy(value)
+
+
+def with_columns(value: Any, columns: Mapping[str, Any], path: str = "") -> Any:
+    """A sample like this one, but with new values in some columns."""
+    if not any(f"{column}.".startswith(f"{path}.") or not path for column in columns):
+        return value
+    if not isinstance(value, Mapping | tuple):
+        return columns.get(path or "value", value)
+    pairs = value.items() if isinstance(value, Mapping) else enumerate(value)
+    new = {key: with_columns(inner, columns, f"{path}.{key}" if path else str(key)) for key, inner in pairs}
+    return new if isinstance(value, Mapping) else tuple(new.values())
+
+
 def infer_type(value: Any) -> ColumnType:
     if (value := arrays.as_numpy(value)) is None:
         return ColumnType("json", "unknown")
@@ -71,7 +93,7 @@ def infer_type(value: Any) -> ColumnType:
     if isinstance(value, bytes | bytearray):
         return ColumnType("bytes", "bytes")
     if isinstance(value, Image.Image | ImageFile):
-        return ColumnType("jpeg" if images.is_jpeg(value) else "png", "image")
+        return ColumnType("jpeg" if is_jpeg(value) else "png", "image")
     if arrays.is_tensor(value):
         name = arrays.dtype_name(value)
         return ColumnType(f"ndarray:{arrays.stored_dtype(name, value.dtype.itemsize)}", f"tensor:{name}")
@@ -119,13 +141,13 @@ def may_hold_images(column: ColumnType) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def codec_for(column: ColumnType, form: DecodedForm = "pil") -> Codec:
-    """Raises ValueError for an encoding that MDS does not have."""
+def codec_for(column: ColumnType, form: DecodedForm = "pil", holds: Kind = PHOTO) -> Codec:
+    """`form` and `holds` decide how images come back. Raises ValueError for an encoding that MDS lacks."""
     encoding, kind = column
     if kind and not _is_inferred(encoding, kind):
         raise ValueError(f"{encoding!r:.80} cannot hold the type {kind!r:.80}")
     if kind in ("value", "unknown"):
-        return ValueCodec(encoding == "json", form)
+        return ValueCodec(encoding == "json", form, holds)
     if kind in text.TIMES:
         return text.TimeCodec(kind)
     if kind == "npy":
@@ -143,13 +165,13 @@ def codec_for(column: ColumnType, form: DecodedForm = "pil") -> Codec:
     elif encoding in _TEXT_TYPES:
         return text.TextCodec(_TEXT_TYPES[encoding])
     elif encoding in ("jpeg", "png"):
-        return images.FileCodec(encoding == "jpeg" and not kind, form)
+        return images.FileCodec(encoding == "jpeg" and not kind, form, holds)
     elif encoding == "pil":
-        return images.RawCodec(form)
+        return images.RawCodec(form, holds)
     elif encoding in ("list[pil]", "list[jpeg]", "list[png]"):
-        return images.ListCodec(codec_for(ColumnType(encoding[5:-1]), form), reserved=4)
+        return images.ListCodec(codec_for(ColumnType(encoding[5:-1]), form, holds), reserved=4)
     elif encoding in ("jpeg_array", "jpegarray"):
-        return images.ListCodec(codec_for(ColumnType("jpeg"), form), reserved=0)
+        return images.ListCodec(codec_for(ColumnType("jpeg"), form, holds), reserved=0)
     elif simple := {"bytes": text.BytesCodec, "json": text.JsonCodec, "pkl": text.PickleCodec}.get(encoding):
         return simple()  # type: ignore[abstract]
     raise ValueError(f"{encoding!r:.80} is not an MDS encoding")
@@ -161,8 +183,8 @@ class ValueCodec(Codec):
     Arrays, images and bytes go in as base64 (`inline`), or else follow the JSON, whose length comes first.
     """
 
-    def __init__(self, inline: bool, form: DecodedForm) -> None:
-        self._inline, self._form = inline, form
+    def __init__(self, inline: bool, form: DecodedForm, holds: Kind) -> None:
+        self._inline, self._form, self._holds = inline, form, holds
 
     def encode(self, value: Any) -> Encoded:
         blobs: list[Buffer] = []
@@ -208,7 +230,7 @@ class ValueCodec(Codec):
             if column.encoding == "pkl" or column.kind in ("value", "unknown"):
                 raise ValueError(f"a value may not hold {column.encoding} data")
             leaf = base64.b64decode(item["base64"]) if self._inline else blobs[slice(*item["span"])]
-            return codec_for(column, self._form).decode(leaf)
+            return codec_for(column, self._form, self._holds).decode(leaf)
 
         document = str(data, "utf-8")
         return json.loads(document, object_hook=untag if _TAG in document else None)

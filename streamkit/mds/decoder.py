@@ -5,10 +5,11 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, get_args
 
 from streamkit.errors import ConfigError
-from streamkit.mds.codec import ImageError
 from streamkit.mds.columns import codec_for, may_hold_images
 from streamkit.mds.images import ImageForm
+from streamkit.mds.kinds import PHOTO, Kinds
 from streamkit.mds.schema import Field, Key, Schema
+from streamkit.media.errors import ImageError
 from streamkit.stores.base import Buffer
 
 #: A value of `decode_images`: one form for all images, or one for each column that is named.
@@ -55,7 +56,7 @@ def _project(root: Field, columns: Sequence[Key]) -> Field:
 
 
 class Decoder:
-    """Decodes the samples of one schema. `columns` and `images` choose what they come back as.
+    """Decodes the samples of one schema. `columns`, `images` and `kinds` choose what they come back as.
 
     With `as_files`, image files stay `ImageFile`s, which can be written again unchanged.
     """
@@ -66,13 +67,14 @@ class Decoder:
         columns: Sequence[Key] | None = None,
         images: ImageForms = "pil",
         as_files: bool = False,
+        kinds: Kinds | None = None,
     ) -> None:
-        self.schema, self._arguments = schema, (schema, columns, images, as_files)
+        self.schema, self._arguments = schema, (schema, columns, images, as_files, kinds)
         self.root = schema.root if columns is None else _project(schema.root, columns)
         forms = _forms_by_column(schema, images)
         self.codecs = {
-            name: codec_for(kind, "file" if as_files else forms[name])
-            for name, kind in zip(schema.names, schema.types, strict=True)
+            name: codec_for(column, "file" if as_files else forms[name], (kinds or {}).get(name, PHOTO))
+            for name, column in zip(schema.names, schema.types, strict=True)
         }
         self._head = struct.Struct(f"<{schema.sizes.count(None)}I")
         self._columns = list(zip(schema.names, schema.sizes, strict=True))

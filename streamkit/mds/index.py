@@ -35,7 +35,13 @@ MAX_NAME_BYTES = 1024
 #: Release 0.1 refuses this version. It would serve a replaced column, and append without the added ones.
 ADDED_COLUMNS_VERSION = 2
 CATALOG_NAME = re.compile(r"catalog\.([0-9a-f]{16})\.parquet")
-_NOTE_TYPES: dict[str, Any] = {"classes": list | dict, "casts": dict, "resize": dict, "uploads": list}
+_NOTE_TYPES: dict[str, Any] = {
+    "classes": list | dict,
+    "kinds": dict,
+    "casts": dict,
+    "resize": dict,
+    "uploads": list,
+}
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError)
 _canonical = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 _COLUMN_KEYS = ("column_names", "column_encodings", "column_sizes")

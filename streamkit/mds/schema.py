@@ -12,8 +12,8 @@ from streamkit.errors import ConfigError, SampleError, SampleMismatchError, Unsu
 from streamkit.mds.arrays import as_numpy
 from streamkit.mds.codec import Codec, Encoded, EncodeError, Shape
 from streamkit.mds.columns import MAX_DEPTH, ColumnType, JsonValue, codec_for, infer_type, is_plain
-from streamkit.mds.images import ImageFile
 from streamkit.mds.text import check_pickle
+from streamkit.media.files import ImageFile
 from streamkit.stores.base import Buffer
 
 Key = str | int

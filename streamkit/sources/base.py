@@ -12,6 +12,7 @@ import numpy as np
 
 from streamkit.errors import NotFoundError, SampleError, StoreError
 from streamkit.mds.index import Index
+from streamkit.mds.kinds import Kinds
 from streamkit.sources.files.names import printable
 from streamkit.stores import Store
 
@@ -43,6 +44,8 @@ class Source(ABC):
     notes: Sequence[str] = ()
     #: Stored in the dataset's index.
     metadata: Mapping[str, Any] = MappingProxyType({})
+    #: What its columns hold, as far as it knows. Its classes' numbers are its own: an upload may change them.
+    kinds: Kinds = MappingProxyType({})
     #: Columns whose shape varies by nature, even if a small split has only one.
     ragged: tuple[str, ...] = ()
     #: Samples that are known to be broken without reading them, by split. They have no index.

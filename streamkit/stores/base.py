@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import hashlib
 import io
+import re
 import sys
 import time
 from abc import ABC, abstractmethod
@@ -105,6 +106,12 @@ class Store(ABC):
         child = copy.copy(self)
         child._address = self._join(name.strip("/"))
         return child
+
+    def sibling(self, name: str) -> Self:
+        """The store of the folder `name` beside this one."""
+        sibling = copy.copy(self)
+        sibling._address = re.sub(r"[^/\\]+/?$", lambda _: name, self._address)
+        return sibling
 
     def stat(self, name: str) -> Entry:
         """A file's size and version. The name "" asks whether the address itself is a file."""

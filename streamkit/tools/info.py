@@ -5,6 +5,7 @@ from itertools import chain
 from typing import Any
 
 from streamkit.mds.index import Index
+from streamkit.mds.meaning import meaning_of
 from streamkit.stores import Location, Options, Store, open_store
 from streamkit.tools.datasets import datasets_at, passed_over
 from streamkit.tools.statistics import catalog_facts, catalog_lines
@@ -31,6 +32,8 @@ def info(url: Location, as_json: bool, options: Options) -> None:
             size += f" ({format_size(own['stored_bytes'])} with {', '.join(own['compression'])})"
         print(f"{own['url']}: {own['samples']:,} samples in {own['shards']:,} shard(s), {size}")
         print(*column_lines(index.joined.schema, index.joined.shapes), sep="\n")
+        if kinds := meaning_of(index).notes.get("kinds"):
+            print("  Kinds: " + ", ".join(map("=".join, kinds.items())))
         classes = names_by_label(index.metadata.get("classes"))
         if classes:
             pairs = list(classes.items())

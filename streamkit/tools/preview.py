@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from streamkit.errors import ConfigError, DataError
-from streamkit.mds.codec import ImageError
 from streamkit.mds.decoder import Decoder
 from streamkit.mds.index import Index
+from streamkit.mds.meaning import meaning_of
 from streamkit.mds.stored import stored_samples
+from streamkit.media.errors import ImageError
 from streamkit.stores import Location, Options, Store, open_store
 from streamkit.tools.contact_sheet import contact_sheet
 from streamkit.tools.datasets import datasets_at
@@ -35,7 +36,7 @@ def _first_samples(store: Store, index: Index, count: int) -> Iterator[dict[str,
     """Samples as flat dicts by column. Pickles are never opened."""
     types = {field.name: field.type for field in index.joined.schema.root.walk() if field.type}
     safe = [name for name, kind in types.items() if kind.encoding != "pkl"]
-    decoder = Decoder(index.joined.schema, safe)
+    decoder = Decoder(index.joined.schema, safe, kinds=meaning_of(index).kinds)
     for number, shard in enumerate(index.shards):
         if count <= 0:
             return

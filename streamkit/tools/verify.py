@@ -59,7 +59,9 @@ class _Check:
             self.bad_shards += faults
             if rows is not None and listed is not None:
                 untrue |= dict.fromkeys(
-                    name for name in listed.column_names if not _agrees(listed, rows, name)
+                    name
+                    for name in listed.column_names
+                    if not (_agrees(listed, rows, name) or _has_stored_sizes(listed, rows, name))
                 )
         if untrue:
             self.other_faults.append(
@@ -87,6 +89,18 @@ class _Check:
             except (DataError, NotFoundError) as error:
                 faults.append(str(error))
         return faults, side_by_side(self._index.joined.schema, parts) if parts and not faults else None
+
+
+def _has_stored_sizes(listed: pa.Table, found: pa.Table, name: str) -> bool:
+    """Whether only widths and heights are swapped, as in a catalog from before photos came upright."""
+    image, _, measure = name.rpartition("_")
+    sides = [f"{image}_width", f"{image}_height"]
+    if measure not in ("width", "height") or not {*sides} <= {*listed.column_names} & {*found.column_names}:
+        return False
+    ours, theirs = (
+        [{*size.values()} for size in table.select(sides).to_pylist()] for table in (listed, found)
+    )
+    return ours == theirs
 
 
 def _agrees(listed: pa.Table, found: pa.Table, name: str) -> bool:

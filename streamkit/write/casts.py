@@ -1,14 +1,14 @@
 """Storing a column in a smaller type, never with a loss that goes unsaid."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from streamkit.errors import ConfigError, SampleError
-from streamkit.mds.arrays import as_numpy, is_ml_dtype, is_tensor, to_tensor
-from streamkit.mds.columns import MAX_DEPTH
+from streamkit.mds.arrays import is_ml_dtype, is_tensor, to_tensor
+from streamkit.mds.columns import columns_in, with_columns
 
 KINDS = ("float16", "uint8", "bytes")
 # k/255 and k*(1/255) differ in the last bits of a float32, and both are the pixel k.
@@ -27,26 +27,6 @@ def _is_dense(value: Any) -> bool:
     return str(value.layout) == "torch.strided" and not (
         value.is_quantized or value.is_nested or value.is_meta
     )
-
-
-def columns_in(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """A sample's values, each with its column's name."""
-    if isinstance(value, Mapping | tuple) and depth < MAX_DEPTH:
-        for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from columns_in(inner, f"{path}.{key}" if path else str(key), depth + 1)
-    else:
-        yield path or "value", as_numpy(value)
-
-
-def with_columns(value: Any, columns: Mapping[str, Any], path: str = "") -> Any:
-    """A sample like this one, but with new values in some columns."""
-    if not any(f"{column}.".startswith(f"{path}.") or not path for column in columns):
-        return value
-    if not isinstance(value, Mapping | tuple):
-        return columns.get(path or "value", value)
-    pairs = value.items() if isinstance(value, Mapping) else enumerate(value)
-    new = {key: with_columns(inner, columns, f"{path}.{key}" if path else str(key)) for key, inner in pairs}
-    return new if isinstance(value, Mapping) else tuple(new.values())
 
 
 def _numbers(value: Any) -> np.ndarray:

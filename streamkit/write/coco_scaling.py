@@ -6,32 +6,26 @@ from typing import Any
 import numpy as np
 
 from streamkit.errors import SampleError
+from streamkit.mds.annotated import Size
 from streamkit.mds.columns import JsonValue
 from streamkit.sources.base import cause_of
 
-#: Width and height.
-Size = tuple[int, int]
 #: What x and y are multiplied by.
 Factors = tuple[float, float]
 
 
 def scaled_annotations(sample: Mapping[str, Any], before: Size, after: Size, label: str) -> dict[str, Any]:
-    """The columns `boxes`, `annotations` and `info` of a sample whose image goes from one size to another."""
-    info = sample["info"].value
-    x, y = after[0] / before[0], after[1] / before[1]
+    """The columns `annotations` and `info` of a sample whose image goes from one size to another."""
+    info, annotations = (getattr(sample.get(n), "value", sample.get(n)) for n in ("info", "annotations"))
+    info, x, y = info or {}, after[0] / before[0], after[1] / before[1]
     try:
         stated = {side: float(info[side]) for side in ("width", "height") if info.get(side)}
-        if (stated.get("height"), stated.get("width")) == before:  # annotated upright, stored on its side
-            x, y = y, x
         sizes = {side: round(stated[side] * (x if side == "width" else y)) for side in stated}
-        annotations = [_scaled(annotation, (x, y)) for annotation in sample["annotations"].value]
+        annotations = [_scaled(annotation, (x, y)) for annotation in annotations or ()]
     except (ValueError, TypeError, LookupError, OverflowError) as error:
         raise SampleError(f"{label} has an annotation that cannot be scaled ({cause_of(error)}).") from None
-    return {
-        "boxes": (sample["boxes"] * [x, y, x, y]).astype(np.float32),
-        "annotations": JsonValue(annotations),
-        "info": JsonValue(info | sizes),
-    }
+    sizes_in_columns = {f"info.{side}": size for side, size in sizes.items()}
+    return {"annotations": JsonValue(annotations), "info": JsonValue(info | sizes), **sizes_in_columns}
 
 
 def _scaled(annotation: dict[str, Any], factors: Factors) -> dict[str, Any]:
@@ -72,14 +66,15 @@ def _scaled_rle(rle: dict[str, Any], factors: Factors) -> dict[str, Any]:
     counts = np.array(_unpack(rle["counts"]) if packed else rle["counts"], np.int64)
     if counts.sum() != height * width or counts.min() < 0:
         raise ValueError(f"its run lengths do not add up to {height}x{width}")
-    columns, rows = _centres(width, factors[0]), _centres(height, factors[1])
+    columns, rows = centres(width, factors[0]), centres(height, factors[1])
     inside = np.searchsorted(counts.cumsum(), (columns[:, None] * height + rows).ravel(), "right") % 2
     changes = np.flatnonzero(np.diff(inside, prepend=0))
     runs = np.diff(changes, prepend=0, append=len(inside)).tolist()
     return rle | {"size": [len(rows), len(columns)], "counts": _pack(runs) if packed else runs}
 
 
-def _centres(length: int, factor: float) -> np.ndarray:
+def centres(length: int, factor: float) -> np.ndarray:
+    """The old pixel under the centre of each new one."""
     count = max(1, round(length * factor))
     return (2 * np.arange(count) + 1) * length // (2 * count)
 

@@ -8,14 +8,16 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from streamkit.errors import ConfigError, OvertakenError, SampleError, StreamkitWarning
+from streamkit.mds.classes import joined, parse_classes
 from streamkit.mds.index import Index
 from streamkit.mds.schema import Shapes, merge_shapes
 from streamkit.sources.base import REPORT_NAME, Skip
 from streamkit.stores import Store
 from streamkit.write.cataloguing import continued_catalog
 from streamkit.write.journal import CompletedUpload, Journal, layout_of, version_of
+from streamkit.write.kinds import known_classes
 from streamkit.write.lock import PublishLock
-from streamkit.write.neighbours import neighbour_notes
+from streamkit.write.neighbours import neighbour_notes, other_splits
 from streamkit.write.publish import Destination, current_index, holds
 
 if TYPE_CHECKING:
@@ -28,6 +30,7 @@ def publish_uploads(roots: Sequence[Store], uploads: Sequence[CompletedUpload]) 
         try:
             _check_neighbours_again(roots, uploads)
             found = [_published_already(upload) for upload in uploads]
+            _check_classes_again(roots[0], [] if all(found) else uploads)
             indexes = [index or _publish(upload, lock) for upload, index in zip(uploads, found, strict=True)]
         except (ConfigError, OvertakenError):
             for upload in uploads:
@@ -55,6 +58,18 @@ def _check_neighbours_again(roots: Sequence[Store], uploads: Sequence[CompletedU
     if plan := next(iter(splits.values()), None):
         for root in roots:
             neighbour_notes(root, splits, plan.options["split"], plan.mode == "overwrite")
+
+
+def _check_classes_again(root: Store, uploads: Sequence[CompletedUpload]) -> None:
+    """Another split may have been published since these were numbered."""
+    if uploads and (classes := parse_classes(uploads[0].plan.metadata.get("classes"))):
+        bases = [each.destination.base for each in uploads if each.destination.base]
+        others = other_splits(root, [each.name for each in uploads])
+        if joined(known_classes(bases, others, classes), classes)[1]:
+            raise OvertakenError(
+                f"Another split was published to {root.url} in the meantime, with other numbers for the "
+                "classes. Run this upload again, which then keeps to those."
+            )
 
 
 def _published_already(upload: CompletedUpload) -> Index | None:

@@ -5,7 +5,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal
 
 from streamkit.errors import ConfigError, SampleError
+from streamkit.mds.classes import parse_classes
 from streamkit.mds.compression import check_compression
+from streamkit.mds.kinds import parse_kinds
+from streamkit.mds.meaning import Meaning
 from streamkit.sources.detect import open_source
 from streamkit.sources.files.open_files import close_open_files
 from streamkit.sources.objects.sequences import generators_kept
@@ -39,6 +42,8 @@ def convert(
     shard_size: int | str | None = None,
     cast: Mapping[str, str] | None = None,
     resize: Mapping[str, int | str] | None = None,
+    kinds: Mapping[Any, str] | None = None,
+    classes: Sequence[str] | Mapping[int, str] | None = None,
     mode: Mode = "create",
     mirrors: Location | Sequence[Location] = (),
     on_error: Literal["raise", "skip"] = "raise",
@@ -68,9 +73,10 @@ def convert(
         compression: `zstd`, `snappy`, `gz`, `bz2` or `br`, with an optional level (`zstd:7`).
         shard_size: The most bytes in a shard before compression. By default it suits the total.
         cast: By column: `float16`, `uint8`, or `bytes` to leave its files unparsed.
-        resize: By column: the shorter side, in pixels, that larger images are shrunk to. A mask keeps its
-            values, and a COCO file's annotations are scaled too. `"256:mask"` or `"256:photo"` says which
-            a column holds, where the guess is wrong.
+        resize: By column: the shorter side, in pixels, that larger images are shrunk to. The masks, boxes and
+            arrays that lie on a photo go with it.
+        kinds: By column: `photo`, `mask`, `label` or `boxes:xyxy`, where the source or the guess is wrong.
+        classes: The names of the labels' numbers; or, for a source that has names, their order.
         mode: `create` refuses a different dataset at `dest`; `append` adds to it; `overwrite` replaces it.
         mirrors: More places that receive the same dataset.
         on_error: `skip` leaves out samples that cannot be read, and lists them beside the dataset.
@@ -112,6 +118,7 @@ def convert(
     }
     if rules := parse_resize(resize):  # only then, since the options are part of an upload's identity
         options["resize"] = {column: str(rule) for column, rule in rules.items()}
+    options |= Meaning(parse_kinds(kinds), parse_classes(classes)).notes
     roots = [open_store(place, storage_options) for place in (dest, *as_list(mirrors))]
     raw = [column for column, kind in cast.items() if kind == "bytes"]
     request = SourceRequest(

@@ -12,7 +12,25 @@ from streamkit.sources.base import SampleReader, Skip, single
 from streamkit.sources.chunks import RowBatch, row_key
 from streamkit.write.casts import Casts
 from streamkit.write.journal import Receipt
+from streamkit.write.kinds import Conformer
 from streamkit.write.resize import Resizer
+
+
+@dataclass(frozen=True)
+class Changes:
+    """All that an upload does to a sample before it is encoded."""
+
+    conformer: Conformer
+    resizer: Resizer
+    casts: Casts
+
+    def __bool__(self) -> bool:
+        return bool(self.conformer.has_work or self.resizer.rules or self.casts.rules)
+
+    def apply(self, sample: Any, label: str, rounding: dict[str, float]) -> Any:
+        return self.casts.apply(
+            self.resizer.apply(self.conformer.apply(sample, label), label), label, rounding
+        )
 
 
 @dataclass
@@ -20,8 +38,7 @@ class SampleEncoder:
     """Encodes the samples of one split. With `skip`, an error stands in the place of each that is refused."""
 
     reader: SampleReader
-    resizer: Resizer
-    casts: Casts
+    changes: Changes
     schema: Schema
     skip: bool
 
@@ -38,7 +55,7 @@ class SampleEncoder:
 
     def together(self, batch: RowBatch, receipt: Receipt) -> Sequence[EncodedRow | Skip]:
         """The same bytes, many times faster if samples are small. Their shapes go straight to `receipt`."""
-        changes, rows = self.resizer.rules or self.casts.rules, None
+        changes, rows = self.changes, None
         with suppress(Exception):  # `each` then says which sample is at fault, and why
             if batch.columns is not None and not changes:
                 encoded, shapes = encode_columns(self.schema, batch.columns)
@@ -58,4 +75,4 @@ class SampleEncoder:
         return found
 
     def _changed(self, sample: Any, label: str, receipt: Receipt) -> Any:
-        return self.casts.apply(self.resizer.apply(single([sample]), label), label, receipt.rounding)
+        return self.changes.apply(single([sample]), label, receipt.rounding)

@@ -22,11 +22,9 @@ from streamkit.mds.shard import BuiltShard, ShardBuilder
 from streamkit.sources.base import SampleReader, Skip
 from streamkit.stores import Store
 from streamkit.stores.redact import redact
-from streamkit.write.casts import Casts
-from streamkit.write.encoding import SampleEncoder
+from streamkit.write.encoding import Changes, SampleEncoder
 from streamkit.write.journal import Journal, Receipt
 from streamkit.write.layers import build_layers
-from streamkit.write.resize import Resizer
 
 
 @dataclass
@@ -113,15 +111,14 @@ class JobRunner:
     """Reads a job's samples, stores them as shards and leaves a receipt. Each process gets it once."""
 
     reader: SampleReader
-    resizer: Resizer
-    casts: Casts
+    changes: Changes
     outputs: Mapping[str, SplitOutput]
     compression: str | None
     skip: bool
 
     def finish(self, task: Task) -> Iterator[FinishedJob]:
         schema = self.outputs[task.split].schema
-        encoder = SampleEncoder(self.reader, self.resizer, self.casts, schema, self.skip)
+        encoder = SampleEncoder(self.reader, self.changes, schema, self.skip)
         for job in task.jobs(encoder):
             yield FinishedJob(job.split, job.name, len(job.addresses), self._run(job, encoder))
             del job  # its samples, before the next one's are loaded

@@ -8,6 +8,8 @@ from typing import Any
 
 from streamkit.errors import ConfigError, DataError, NotFoundError, StreamkitWarning
 from streamkit.mds.index import INDEX_NAME, Index
+from streamkit.mds.kinds import Kind
+from streamkit.mds.meaning import meaning_of
 from streamkit.mds.schema import Schema, Shapes, merge_shapes
 from streamkit.mds.shard import FileInfo, ShardInfo
 from streamkit.sources.files.names import is_junk, natural
@@ -208,6 +210,7 @@ def _parts(destination: Destination, folders: Sequence[str]) -> dict[str, Index]
         differences += [
             name for name in _SHARED_NOTES if index.metadata.get(name) != first.metadata.get(name)
         ]
+        differences += ["formats of boxes"] * (_box_kinds(index) != _box_kinds(first))
         differences += ["added columns"] * (_added_types(index) != _added_types(first))
         if differences:
             raise ConfigError(
@@ -215,6 +218,10 @@ def _parts(destination: Destination, folders: Sequence[str]) -> dict[str, Index]
                 "`streamkit info` shows them. Write them alike, or read each as its own `Stream`."
             )
     return parts
+
+
+def _box_kinds(index: Index) -> list[Kind]:
+    return [kind for kind in meaning_of(index).kinds.values() if kind.name == "boxes"]
 
 
 def _added_types(index: Index) -> dict[str, Schema]:
@@ -226,7 +233,7 @@ def _chained(parts: Mapping[str, Index]) -> Index:
     first, shapes = next(iter(parts.values())), Shapes()
     for index in parts.values():
         merge_shapes(shapes, index.shapes or {})
-    shared = {name: first.metadata[name] for name in _SHARED_NOTES if name in first.metadata}
+    shared = {name: first.metadata[name] for name in (*_SHARED_NOTES, "kinds") if name in first.metadata}
     known = all(index.shapes is not None for index in parts.values())
     shards = [_moved(shard, folder) for folder, index in parts.items() for shard in index.shards]
     return Index(first.schema, tuple(shards), shapes if known else None, shared, added=first.added)

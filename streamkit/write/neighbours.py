@@ -1,9 +1,11 @@
 """The other datasets in a folder, which writing some splits there could hide or outdate."""
 
+import re
 import warnings
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 
-from streamkit.errors import ConfigError, StreamkitWarning
+from streamkit.errors import ConfigError, StoreError, StreamkitWarning
 from streamkit.mds.index import Index, find_splits
 from streamkit.sources.files.names import SPLIT_NAMES
 from streamkit.stores import Store
@@ -15,6 +17,18 @@ SHARES = "shares"
 
 def is_split(folder: str, index: Index | None) -> bool:
     return folder in SPLIT_NAMES or (index is not None and index.metadata.get("split") == folder)
+
+
+def other_splits(root: Store, names: Collection[str]) -> list[Index]:
+    """Those beside the splits `names` of `root`; or beside `root` itself, if it is a folder such as `val`."""
+    if "" not in names:
+        found = {name: current_index(root.child(name)) for name in find_splits(root) if name not in names}
+        return [index for name, index in found.items() if index and is_split(name, index)]
+    if (own := re.split(r"[/\\]", root.url.rstrip("/"))[-1]) in SPLIT_NAMES:
+        with suppress(StoreError):  # the right to write here may be all that there is
+            beside = (current_index(root.sibling(name)) for name in SPLIT_NAMES if name != own)
+            return list(filter(None, beside))
+    return []
 
 
 def neighbour_notes(

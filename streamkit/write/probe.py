@@ -7,12 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from streamkit.errors import SampleError
+from streamkit.mds.classes import parse_classes
 from streamkit.mds.hashes import OWN_HASH, digest
+from streamkit.mds.index import Index
+from streamkit.mds.meaning import Meaning
 from streamkit.mds.schema import Schema, Shapes, merge_shapes
 from streamkit.mds.shard import ShardBuilder
 from streamkit.sources.base import Source
-from streamkit.sources.detection.boxes import BoxSource
 from streamkit.write.casts import Casts, suggestions
+from streamkit.write.encoding import Changes
+from streamkit.write.kinds import Conformer
 from streamkit.write.planning import SplitSamples, has_versions
 from streamkit.write.resize import Resizer, ResizeRule
 
@@ -38,6 +42,9 @@ class Probe:
         splits: Mapping[str, SplitSamples],
         cast: Mapping[str, str],
         resize: Mapping[str, ResizeRule],
+        asked: Meaning,
+        bases: Sequence[Index],
+        neighbours: Sequence[Index],
         skip: bool,
     ) -> None:
         self._source, self._skip = source, skip
@@ -51,9 +58,14 @@ class Probe:
             else:
                 self._samples[index] = sample
         samples = list(self._samples.values())
-        self.casts = Casts.fitted(cast if samples else {}, samples)
-        self.resizer = Resizer.fitted(resize, samples, isinstance(source, BoxSource))
-        self.notes = self.resizer.notes() + self.casts.notes() + suggestions(samples, cast)
+        said = Meaning(source.kinds, parse_classes(source.metadata.get("classes")))
+        conformer = (
+            Conformer.fitted(samples, asked, said, bases, neighbours) if samples else Conformer(said, {})
+        )
+        resizer = Resizer.fitted(resize, samples, conformer.meaning, asked.kinds)
+        casts = Casts.fitted(cast if samples else {}, samples)
+        self.changes = Changes(conformer, resizer, casts)
+        self.notes = conformer.notes() + resizer.notes() + casts.notes() + suggestions(samples, cast)
 
     def _fail(self, index: int, error: SampleError) -> None:
         if not self._skip:
@@ -67,8 +79,7 @@ class Probe:
             labels[index] = self._source.describe(index)
             try:
                 if index in self._samples:
-                    sample = self.resizer.apply(self._samples.pop(index), labels[index])
-                    samples[index] = self.casts.apply(sample, labels[index], {})
+                    samples[index] = self.changes.apply(self._samples.pop(index), labels[index], {})
             except SampleError as error:
                 self._fail(index, error)
         if samples and schema is None:

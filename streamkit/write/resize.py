@@ -2,30 +2,36 @@
 
 import io
 import re
-import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 from PIL.ExifTags import Base as Tag
 
-from streamkit.errors import ConfigError, SampleError, StreamkitWarning
-from streamkit.mds import pixels
-from streamkit.mds.images import ImageFile, is_one_frame, original_bytes
+from streamkit.errors import ConfigError, SampleError
+from streamkit.mds.annotated import Size, size_of
+from streamkit.mds.arrays import is_tensor, to_tensor
+from streamkit.mds.columns import columns_in, with_columns
 from streamkit.mds.index import Index
+from streamkit.mds.kinds import PHOTO, Kinds, columns_of_kind
+from streamkit.mds.meaning import Meaning
+from streamkit.media.files import ImageFile, is_one_frame, original_bytes
+from streamkit.media.orientation import SIDEWAYS, orientation_of
+from streamkit.media.pixels import open_image
 from streamkit.sources.base import cause_of
-from streamkit.sources.folders.likeness import looks_like_mask
-from streamkit.write.casts import columns_in, with_columns
-from streamkit.write.coco_scaling import Size, scaled_annotations
+from streamkit.write.coco_scaling import centres, scaled_annotations
 
-_MASK_NAMES = re.compile(r"mask|label|seg|annot|panoptic|instance|trimap|depth|disparity", re.IGNORECASE)
 _JPEG_FORMATS = ("JPEG", "MPO")
 _JPEG_QUALITY = 92  # 90 loses more than the benchmark allows, and 95 is a third larger and slower to decode
-_IMAGES_JUDGED = 8
+_SAMPLES_JUDGED = 8
+#: The names of columns, and of keys within them, that are likely to count pixels.
+_COORDINATES = re.compile(
+    r"(?<![a-z])(?:[xy]_?(?:min|max|cent(?:er|re)|\d)|b?box(?:es)?|bndbox|(?:key)?points?|polygons?|landmarks?)"
+    r"(?![a-z])",
+    re.IGNORECASE,
+)
 
 
 class ResizeRule(NamedTuple):
@@ -60,37 +66,78 @@ def continued(asked: Mapping[str, ResizeRule], base: Index) -> dict[str, ResizeR
 
 @dataclass(frozen=True)
 class Resizer:
-    """Shrinks some columns of each sample. With `coco`, the annotations follow the column `image`."""
+    """Shrinks some columns of each sample, and with a photo the masks, boxes and arrays that lie on it."""
 
     rules: Mapping[str, ResizeRule]
-    coco: bool = False
+    meaning: Meaning
 
     @staticmethod
-    def fitted(asked: Mapping[str, ResizeRule], samples: Sequence[Any], coco: bool) -> "Resizer":
-        """Settle what each column holds, from some samples."""
+    def fitted(
+        asked: Mapping[str, ResizeRule], samples: Sequence[Any], meaning: Meaning, given: Kinds
+    ) -> "Resizer":
+        """Refuses if something may belong to a photo, and cannot follow it. The `given` kinds settle that."""
         if not asked or not samples:
-            return Resizer({})
-        rows = [_images_in(sample) for sample in samples]
-        columns = list(dict.fromkeys(column for row in rows for column in row))
-        if coco and "image" in asked:  # the other images are its masks, which the annotations describe
-            asked = {**dict.fromkeys(columns, asked["image"]._replace(kind="mask")), **asked}
-        rules = {}
+            return Resizer({}, meaning)
+        rows, rules = [dict(columns_in(sample)) for sample in samples], {}
+        images = list(dict.fromkeys(c for row in rows for c, value in row.items() if _is_image(value)))
         for column, rule in sorted(asked.items()):
-            if column not in columns:
-                named = ", ".join(columns) or "none"
+            if column not in images:
                 raise ConfigError(
-                    f"Cannot resize {column!r}: the columns that hold images are {named}. Name one of those. "
-                    "Arrays, and files that are kept as bytes, are not resized."
+                    f"Cannot resize {column!r}: the columns that hold images are "
+                    f"{', '.join(images) or 'none'}. Name one of those. Arrays follow their photo, and bytes "
+                    "are not resized."
                 )
-            images = [row[column] for row in rows if column in row]
-            rules[column] = rule._replace(kind=rule.kind or _kind_of(column, images))
-        _warn_of_left_masks(rows, rules)
-        return Resizer(rules, coco)
+            kind = meaning.kinds.get(column, PHOTO)
+            rules[column] = rule._replace(
+                kind=rule.kind or ("mask" if kind.name == "mask" or kind.detail == "flat" else "photo")
+            )
+        resizer = Resizer(rules, meaning)
+        for row in rows[:: -(-len(rows) // _SAMPLES_JUDGED)]:
+            resizer._refuse_what_is_left(row, given)
+        return resizer
+
+    def _refuse_what_is_left(self, row: Mapping[str, Any], given: Kinds) -> None:
+        kinds, scaled = self.meaning.kinds, ("annotations", "info") if self.meaning.is_coco else ()
+        for column, (before, _) in self._changes(row).items():
+            for other in sorted(row.keys() - self.rules.keys() - given.keys() - {*scaled}):
+                value = getattr(row[other], "value", row[other])
+                if other in columns_of_kind(kinds, "photo") and size_of(value) == before:
+                    raise ConfigError(
+                        f"{other} has the size of {column}, so their pixels may belong together. To shrink "
+                        f"both, add `--resize {other}={self.rules[column].side}`; to leave it as it is, "
+                        f"`--kind {other}=photo`."
+                    )
+                keys = re.findall(r"'(\w+)':", repr(value)) if isinstance(value, list | dict) else ()
+                if other not in kinds and _COORDINATES.search(" ".join([other, *keys])):
+                    raise ConfigError(
+                        f"{other} may hold places in {column}, which `--resize` would leave behind. If each "
+                        f"row of it is a box, add `--kind {other}=boxes:xyxy` or `boxes:xywh`; if it does "
+                        f"not count pixels, `--kind {other}=none`. Otherwise leave out `--resize`."
+                    )
+
+    @property
+    def _followers(self) -> list[str]:
+        kinds = self.meaning.kinds
+        if not self.rules.keys() & columns_of_kind(kinds, "photo"):
+            return []
+        return [c for c in kinds if kinds[c].name in ("mask", "boxes") and c not in self.rules]
 
     @property
     def recorded(self) -> dict[str, str]:
         """For the index's metadata."""
-        return {column: str(rule) for column, rule in self.rules.items()}
+        masks = [column for column in self._followers if self.meaning.kinds[column].name == "mask"]
+        rules = {mask: ResizeRule(min(self.rules.values()).side, "mask") for mask in masks} | dict(self.rules)
+        return {column: str(rule) for column, rule in rules.items()}
+
+    def check_append(self, base: Index, url: str) -> None:
+        theirs = base.metadata.get("resize", {})
+        compared = (theirs.keys() | self.rules.keys()) - set(self._followers)
+        if any(theirs.get(column) != self.recorded.get(column) for column in compared):
+            flags = " ".join(f"--resize {column}={rule}" for column, rule in theirs.items())
+            raise ConfigError(
+                f"{url} was written with {flags or 'no --resize'}. Append with the same, or write a new "
+                "dataset."
+            )
 
     def notes(self) -> list[str]:
         lines = []
@@ -100,44 +147,77 @@ class Resizer:
             lines.append(
                 f"{column} is shrunk to a shorter side of {side} {how} (if not, say {column}={side}:{other})."
             )
-        if lines:
-            follows = self.coco and "image" in self.rules
-            lines.append("The annotations are scaled with it." if follows else "No other column is scaled.")
-        return lines
+        return lines + [f"With it go {', '.join(self._followers)}."] * bool(self._followers)
+
+    def _changes(self, values: Mapping[str, Any]) -> dict[str, tuple[Size, Size]]:
+        """The upright size before and after, of each image that is too large."""
+        sizes = {c: size for c in self.rules if _is_image(values.get(c)) and (size := size_of(values[c]))}
+        return {
+            column: (size, _shrunk_size(size, self.rules[column].side))
+            for column, size in sizes.items()
+            if min(size) > self.rules[column].side
+        }
 
     def apply(self, sample: Any, label: str) -> Any:
         """`sample` with its large images shrunk. Those that are small enough stay as they are."""
-        shrunk = {}
-        for column, value in _images_in(sample).items() if self.rules else ():
-            if column not in self.rules:
-                continue
+        values, shrunk = dict(columns_in(sample)) if self.rules else {}, {}
+        photos = columns_of_kind(self.meaning.kinds, "photo")
+        for column, (before, after) in self._changes(values).items():
+            other = column
             try:
-                image, data = _opened(value)
-                before, after = image.size, _shrunk_size(image.size, self.rules[column].side)
-                if after != before:
-                    if data is not None and not is_one_frame(data):
-                        raise ValueError("it has more depth, bands or pages than resizing keeps")
-                    shrunk[column] = _shrink(
-                        image, after, self.rules[column].kind, from_file=data is not None
-                    )
-            except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-                raise SampleError(f"{label} cannot be resized: {column!r}: {cause_of(error)}.") from None
-            if self.coco and column == "image" and after != before and "boxes" in sample:
+                shrunk[column] = _shrink(values[column], after, self.rules[column].kind)
+                for other in values.keys() - self.rules.keys() if column in photos else ():
+                    if values[other] is not None and other not in photos:
+                        shrunk |= self._following(other, values[other], column, before, after)
+            except (OSError, ValueError, TypeError, SyntaxError, Image.DecompressionBombError) as error:
+                raise SampleError(f"{label} cannot be resized: {other!r}: {cause_of(error)}.") from None
+            if self.meaning.is_coco and column == "image" and values.get("annotations") is not None:
                 shrunk |= scaled_annotations(sample, before, after, label)
         return with_columns(sample, shrunk)
 
+    def _following(self, column: str, value: Any, photo: str, before: Size, after: Size) -> dict[str, Any]:
+        """A column's new value, if it lies on the photo."""
+        kind, factors = self.meaning.kinds.get(column, PHOTO), np.divide(after, before)
+        is_only_photo = len(columns_of_kind(self.meaning.kinds, "photo")) == 1
+        if kind.name == "boxes" and kind.photo == photo:
+            return {column: _like(value, _scaled_boxes(_as_array(value), factors))}
+        if kind.name == "mask" and isinstance(value, list):
+            return {column: [self._following(column, v, photo, before, after).get(column, v) for v in value]}
+        if kind.name == "mask" and _is_image(value):
+            size = size_of(value) or before
+            width, height = np.rint(size * factors).clip(1).astype(int).tolist()
+            return (
+                {column: _shrink(value, (width, height), "mask")} if size == before or is_only_photo else {}
+            )
+        shape = tuple(getattr(value, "shape", ())) if kind.name != "none" else ()
+        axes = [axis for axis in range(len(shape) - 1) if shape[axis : axis + 2] == before[::-1]]
+        if not axes:
+            return {}
+        rows = _as_array(value).take(centres(before[1], factors[1]), axes[0])
+        return {column: _like(value, rows.take(centres(before[0], factors[0]), axes[0] + 1))}
 
-def _images_in(sample: Any) -> dict[str, ImageFile | Image.Image]:
-    return {name: value for name, value in columns_in(sample) if isinstance(value, ImageFile | Image.Image)}
+
+def _is_image(value: Any) -> bool:
+    return isinstance(value, ImageFile | Image.Image)
 
 
-def _opened(value: ImageFile | Image.Image) -> tuple[Image.Image, bytes | None]:
-    """An image and its file, if it has one. Then the image is newly opened, and the caller's is untouched."""
-    data = value.data if isinstance(value, ImageFile) else original_bytes(value)
-    if data is None:
-        assert isinstance(value, Image.Image)
-        return value, None
-    return pixels.open_image(data), data
+def _as_array(value: Any) -> np.ndarray:
+    return np.asarray(value.numpy(force=True) if is_tensor(value) else getattr(value, "value", value))
+
+
+def _like(value: Any, array: np.ndarray) -> Any:
+    """`array` in the type of `value`. Whole numbers are rounded, unless a list holds them."""
+    if not hasattr(value, "dtype"):
+        return array.tolist()
+    dtype = _as_array(value).dtype
+    array = (array if dtype.kind == "f" or array.dtype == dtype else np.rint(array)).astype(dtype)
+    return to_tensor(array) if is_tensor(value) else array
+
+
+def _scaled_boxes(boxes: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    if boxes.size and boxes.shape[-1:] != (4,):
+        raise ValueError(f"boxes have four numbers each, but these have the shape {boxes.shape}")
+    return np.reshape(boxes.reshape(-1, 2) * factors, boxes.shape)
 
 
 def _shrunk_size(size: Size, side: int) -> Size:
@@ -146,8 +226,18 @@ def _shrunk_size(size: Size, side: int) -> Size:
     return size if shorter <= side else (size[0] * side // shorter, size[1] * side // shorter)
 
 
-def _shrink(image: Image.Image, size: Size, kind: str, from_file: bool) -> ImageFile | Image.Image:
-    """A JPEG photo stays a JPEG file. Anything else is stored without loss."""
+def _shrink(value: ImageFile | Image.Image, size: Size, kind: str) -> ImageFile | Image.Image:
+    """To this upright size. A JPEG photo stays a JPEG file, and anything else is stored without loss."""
+    data = value.data if isinstance(value, ImageFile) else original_bytes(value)
+    if data and not is_one_frame(data):
+        raise ValueError("it has more depth, bands or pages than resizing keeps")
+    image = open_image(data) if data else value  # the caller's own is left as it is
+    assert isinstance(image, Image.Image)
+    # The pixels are not turned, so the tag that says how to turn them must stay. A thumbnail need not.
+    exif, file = Image.Exif(), io.BytesIO()
+    if (orientation := orientation_of(image)) != 1 and (data or size_of(value) != image.size):
+        exif[Tag.Orientation] = orientation
+        size = size[::-1] if orientation in SIDEWAYS else size
     lossy = kind == "photo" and image.format in _JPEG_FORMATS
     if kind == "mask" or image.mode in ("P", "PA", "1"):
         small = image.resize(size, Image.Resampling.NEAREST)
@@ -156,45 +246,10 @@ def _shrink(image: Image.Image, size: Size, kind: str, from_file: bool) -> Image
         small = Image.fromarray(np.asarray(blended).round().astype(np.uint16))
     else:
         # A JPEG's decoder can reduce by 2, 4 or 8 for a fraction of the work. `box` leaves out its padding.
-        draft = image.draft(None, size) if lossy and from_file else None
+        draft = image.draft(None, size) if lossy and data else None
         small = image.resize(size, Image.Resampling.BILINEAR, box=draft[1] if draft else None)
-    # The pixels are not turned, so the tag that says how to turn them must stay. A thumbnail need not.
-    exif, file = Image.Exif(), io.BytesIO()
-    if "exif" in image.info and (orientation := image.getexif().get(Tag.Orientation, 1)) != 1:
-        exif[Tag.Orientation] = orientation
     if not lossy and not exif:
         return small
     kept = {"icc_profile": image.info.get("icc_profile"), "exif": exif.tobytes() if exif else b""}
     small.save(file, "JPEG" if lossy else "PNG", quality=_JPEG_QUALITY, **kept)
     return ImageFile(file.getvalue())
-
-
-def _kind_of(column: str, images: Sequence[ImageFile | Image.Image]) -> str:
-    """In doubt a mask: a photo then only looks harsher, where a blended mask would have wrong classes."""
-    if _MASK_NAMES.search(column):
-        return "mask"
-    votes = []
-    for value in images[:: -(-len(images) // _IMAGES_JUDGED)]:
-        with suppress(Exception):  # a bad file is refused by name when its turn comes
-            image = _opened(value)[0]
-            votes.append(image.format not in _JPEG_FORMATS and looks_like_mask(image))
-    return "mask" if 2 * sum(votes) >= max(len(votes), 1) else "photo"
-
-
-def _warn_of_left_masks(rows: Sequence[Mapping[str, Any]], rules: Mapping[str, ResizeRule]) -> None:
-    """Images of one size lie on each other pixel for pixel, until only one of them is shrunk."""
-    parted = {}
-    for row in rows[:_IMAGES_JUDGED]:
-        with suppress(Exception):  # a bad file is refused by name when its turn comes
-            before = {column: _opened(value)[0].size for column, value in row.items()}
-            after = before | {c: _shrunk_size(before[c], rules[c].side) for c in rules.keys() & row.keys()}
-            for column, other in product(row.keys() & rules.keys(), row.keys() - rules.keys()):
-                if before[column] == before[other] != after[column]:
-                    parted[other] = column
-    for other, column in sorted(parted.items()):
-        warnings.warn(
-            f"{other} has the size of {column}, but is not resized with it, so their pixels will no longer "
-            f"line up. If they should, add `--resize {other}={rules[column].side}`.",
-            StreamkitWarning,
-            stacklevel=2,
-        )

@@ -7,6 +7,9 @@ from itertools import chain
 from typing import Any
 
 from streamkit.errors import ConfigError, DatasetExistsError, SampleError, StoreError
+from streamkit.mds.classes import parse_classes
+from streamkit.mds.kinds import parse_kinds
+from streamkit.mds.meaning import Meaning
 from streamkit.mds.shard import ShardBuilder
 from streamkit.progress import Bar, say
 from streamkit.sources.base import Skip, Source
@@ -27,7 +30,7 @@ from streamkit.write.journal import (
     version_of,
 )
 from streamkit.write.layers import layers_of, with_remedy
-from streamkit.write.neighbours import SHARES, check_neighbours
+from streamkit.write.neighbours import SHARES, check_neighbours, other_splits
 from streamkit.write.planning import SplitSamples, has_versions, indexed_splits, shard_size_for
 from streamkit.write.pools import pooled_splits
 from streamkit.write.probe import Probe
@@ -99,12 +102,16 @@ class Upload:
         for root in self.roots:
             check_neighbours(root, self.splits, options["split"], self.mode == "overwrite")
         resize = parse_resize(options.get("resize"))
-        for split in self.splits.values():
-            if split.base:
-                source.continue_from(split.base)
-                resize = continued(resize, split.base)
+        kinds = {column: rule.kind for column, rule in resize.items() if rule.kind} | options.get("kinds", {})
+        asked = Meaning(parse_kinds(kinds), parse_classes(options.get("classes")))
+        bases = [split.base for split in self.splits.values() if split.base]
+        for base in bases:
+            source.continue_from(base)
+            resize = continued(resize, base)
         chosen = {name: split.samples for name, split in self.splits.items()}
-        self.probe = Probe(source, chosen, options["cast"], resize, self.skip)
+        has_classes = asked.classes or source.metadata.get("classes")
+        neighbours = other_splits(self.roots[0], self.splits) if has_classes else []
+        self.probe = Probe(source, chosen, options["cast"], resize, asked, bases, neighbours, self.skip)
         # What belongs to no split that is written is reported with the first.
         unplaced = [
             skip for name, skips in source.broken.items() if name not in self.splits for skip in skips
@@ -143,9 +150,7 @@ class Upload:
         outputs = {name: split.begin(self.in_parts) for name, split in self.splits.items()}
         if not (count := sum(map(len, pending.values()))):
             return
-        runner = JobRunner(
-            self.source.worker_reader(), self.probe.resizer, self.probe.casts, outputs, compression, self.skip
-        )
+        runner = JobRunner(self.source.worker_reader(), self.probe.changes, outputs, compression, self.skip)
         tasks = chain(*(split.tasks(todo, workers) for split, todo in pending.items()))
         total = sum(split.samples.samples_in(n) for split, todo in pending.items() for n in todo)
         with (
@@ -219,19 +224,25 @@ class SplitUpload:
         room = max(1, shard_size - ShardBuilder(found.schema).size)
         starts = earlier.starts if earlier else ()
         versions = self.samples.cut(found.ratio, room, options["shuffle"], starts)
-        notes = {"split": self.name, "casts": probe.casts.rules, "resize": probe.resizer.recorded}
+        resizer, casts, meant = (
+            probe.changes.resizer,
+            probe.changes.casts,
+            probe.changes.conformer.meaning.notes,
+        )
+        notes = {
+            "split": self.name,
+            "casts": casts.rules,
+            "resize": resizer.recorded,
+            "classes": meant.get("classes"),
+        }
         metadata = dict(source.metadata) | {name: note for name, note in notes.items() if note}
-        if self.base and fingerprint(self.base.metadata.get("casts", {})) != fingerprint(probe.casts.rules):
+        if self.base and fingerprint(self.base.metadata.get("casts", {})) != fingerprint(casts.rules):
             raise ConfigError(
                 f"{self.url} has other casts or scales ({self.base.metadata.get('casts')}). "
                 "Append with the same --cast, or write a new dataset."
             )
-        if self.base and (theirs := self.base.metadata.get("resize", {})) != probe.resizer.recorded:
-            flags = " ".join(f"--resize {column}={rule}" for column, rule in theirs.items())
-            raise ConfigError(
-                f"{self.url} was written with {flags or 'no --resize'}. Append with the same, or write a "
-                "new dataset."
-            )
+        if self.base:
+            resizer.check_append(self.base, self.url)
         shared = fingerprint(
             options,
             found.content,
@@ -240,6 +251,7 @@ class SplitUpload:
             source.learned,
             *layout_of(self.base),
         )
+        metadata |= meant  # only now, so that the jobs of a release that had no kinds keep their names
         if len(options["split"] or ()) > 1:
             metadata[SHARES] = options["split"]
         self.plan = UploadPlan(

@@ -13,16 +13,21 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Never, Self
 
 from streamkit.errors import ConfigError, SampleError, StreamkitError, StreamkitWarning, UnsupportedError
+from streamkit.mds.classes import parse_classes
 from streamkit.mds.compression import check_compression
 from streamkit.mds.decoder import Decoder
 from streamkit.mds.hashes import check_hashes
+from streamkit.mds.kinds import parse_kinds
+from streamkit.mds.meaning import Meaning
 from streamkit.mds.schema import Schema, Shapes, merge_shapes
 from streamkit.mds.shard import MAX_SHARD_BYTES, ShardBuilder, ShardInfo
 from streamkit.progress import Bar
 from streamkit.stores import Location, Options, open_store
 from streamkit.units import parse_size, whole_number
 from streamkit.write.cataloguing import continued_catalog
+from streamkit.write.kinds import Conformer
 from streamkit.write.layers import build_layers, layers_of, with_remedy
+from streamkit.write.neighbours import other_splits
 from streamkit.write.publish import EMPTY_INDEX, Destination, Mode
 
 if TYPE_CHECKING:
@@ -63,6 +68,8 @@ class MDSWriter:
     Args:
         out: A folder or URL.
         columns: Names and MDS encodings, as in mosaicml-streaming. By default they are inferred.
+        kinds: By column: `photo`, `mask`, `label` or `boxes:xyxy`. By default the first sample shows them.
+        classes: The names of the labels' numbers.
         compression: `zstd`, `snappy`, `gz`, `bz2` or `br`, with an optional level (`zstd:7`).
         hashes: Hashes to record beside our own `xxh3_64`.
         size_limit: The most bytes in a shard before compression. A larger sample gets its own.
@@ -85,6 +92,8 @@ class MDSWriter:
         out: Location | tuple[Location, Location],
         *,
         columns: Mapping[str, str] | None = None,
+        kinds: Mapping[Any, str] | None = None,
+        classes: Sequence[str] | Mapping[int, str] | None = None,
         compression: str | None = None,
         hashes: Iterable[str] | None = None,
         size_limit: int | str | None = "64MB",
@@ -104,6 +113,8 @@ class MDSWriter:
         self._size_limit = check_size_limit(size_limit)
         self._workers = whole_number(max_workers or 3, "max_workers", 1)
         schema = None if columns is None else Schema.declared(columns)
+        self._asked = Meaning(parse_kinds(kinds), parse_classes(classes))
+        self._conformer: Conformer | None = None
         options = {**({} if retry is None else {"retries": retry}), **(storage_options or {})}
         places = output_places(out, keep_local) + as_list(mirrors)
         self._destination = Destination(
@@ -157,18 +168,26 @@ class MDSWriter:
         builder = self._builder or ShardBuilder(Schema.infer([sample], label))
         # Until a shard is stored, a column that has held only None can still learn its type.
         schema = builder.schema if self._number else builder.schema.refined(sample)
+        same_columns = schema is builder.schema or schema == builder.schema
+        conformer = self._conformer if self._conformer and same_columns else self._fitted(sample)
         try:
-            encoded = schema.encode(sample, label)
+            encoded = schema.encode(conformer.apply(sample, label), label)
         except SampleError as error:
             raise with_remedy(error, self._destination.base) from None
-        if schema is not builder.schema and schema != builder.schema:
+        if not same_columns:
             builder = _rebuilt(builder, schema)
         if builder.samples and builder.size + builder.cost(encoded) > self._size_limit:
             self._flush(builder)
             builder = ShardBuilder(schema)
         builder.add(encoded)
-        self._builder = builder
+        self._builder, self._conformer = builder, conformer
         self._bar.update()
+
+    def _fitted(self, sample: Any) -> Conformer:
+        """For the first sample, or for one that has the first value in some column."""
+        base, said = self._destination.base, self._conformer.meaning.kinds if self._conformer else {}
+        neighbours = other_splits(self._destination.stores[0], [""]) if self._asked.classes else []
+        return Conformer.fitted([sample], self._asked, Meaning(said, []), [base] if base else [], neighbours)
 
     def _publish(self) -> None:
         if self._closed:
@@ -192,7 +211,8 @@ class MDSWriter:
         destination = self._destination
         # Two appends of equal samples count twice, so each must tell its index from the other's.
         identity = uuid.uuid4().hex[:16] if destination.mode == "append" else None
-        index = destination.index_of(schema, self._shards, self._shapes, {}, identity)
+        notes = self._conformer.meaning.notes if self._conformer else {}
+        index = destination.index_of(schema, self._shards, self._shapes, notes, identity)
         with destination.lock() as lock:
             destination.publish_with_catalog(index, self._catalog, lock)
 

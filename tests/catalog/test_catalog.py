@@ -20,7 +20,7 @@ from typer.testing import CliRunner
 import streamkit as sk
 from streamkit.cli import app
 from streamkit.mds.hashes import OWN_HASH, digest
-from streamkit.mds.images import ImageFile
+from streamkit.media.files import ImageFile
 from tests.compat.uploads import STORED, upload
 from tests.support.catalogs import (
     append_as_release_0_1,

@@ -106,7 +106,7 @@ def check_whole(folder, data, pixels):
         assert "came as a numpy array" in str(told[0].message)
         assert picture.tolist() == np.moveaxis(pixels, -3, -1).squeeze().tolist()
         return False
-    assert ["several frames" in str(warning.message) for warning in told] == [True] * (pixels.ndim == 4)
+    assert not told
     pages = [bands_first(page).tolist() for page in ImageSequence.Iterator(picture)]
     assert (pages if pixels.ndim == 4 else pages[0]) == pixels.tolist()
     return True
@@ -262,9 +262,8 @@ def test_all_frames_come_back_also_from_a_worker(store, form):
     expected = all_of(Image.open(io.BytesIO(data)))
     assert len(expected) == 2
     assert read(folder, "tensor")[:, :3].tolist() == expected
-    with pytest.warns(sk.StreamkitWarning, match="several frames"):
-        picture = read(folder)
-        (batch,) = sk.StreamingDataLoader(sk.StreamingDataset(folder, transform=dict), 1, num_workers=1)
+    picture = read(folder)
+    (batch,) = sk.StreamingDataLoader(sk.StreamingDataset(folder, transform=dict), 1, num_workers=1)
     picture.load()
     assert read(store(picture), "bytes") == data
     assert all_of(picture) == all_of(batch["x"][0]) == expected
@@ -329,9 +328,8 @@ def test_what_holds_no_class_numbers_is_no_mask(store):
         refused(store(Image.new("F", (2, 2), value)), "mask", "not whole numbers")
 
 
-def test_a_palette_as_a_tensor_gives_colours_and_says_so(store):
-    with pytest.warns(sk.StreamkitWarning, match="read it as a 'mask'"):
-        colours = read(store(palette_image(0)), "tensor")
+def test_a_palette_photo_as_a_tensor_gives_colours(store):
+    colours = read(store(palette_image(0)), "tensor")
     assert colours.tolist() == bands_first(palette_image(0).convert("RGB")).tolist()
 
 
@@ -405,13 +403,16 @@ def test_a_file_that_was_looked_at_keeps_its_depth_and_pages(store, tmp_path):
                     store(picture, encoding="pil")
 
 
-def test_one_frame_of_several_is_stored_when_it_was_chosen_or_edited(store):
-    picture = Image.open(io.BytesIO(saved(frames(), "TIFF")))
+def test_one_frame_of_several_is_stored_only_as_a_copy(store):
+    picture = Image.open(io.BytesIO(data := saved(frames(), "TIFF")))
     picture.putpixel((0, 0), (1, 2, 3))
-    with pytest.warns(sk.StreamkitWarning, match="Only the first frame"):
-        assert plain(read(store(picture))) == plain(picture)
-    picture.seek(2)
-    assert plain(read(store(picture))) == plain(frames()[2])
+    for page in (0, 2):
+        picture.seek(page)
+        with pytest.raises(sk.SampleError, match="several pages.*`seek.0.`.*`copy..`"):
+            store(picture)
+        assert plain(read(store(picture.copy()))) == plain(picture.copy())
+    picture.seek(0)
+    assert read(store(picture), "bytes") == data
 
 
 def test_a_column_that_gets_its_type_late_leaves_earlier_images_whole(tmp_path):

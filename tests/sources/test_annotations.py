@@ -2,7 +2,6 @@
 
 import io
 import json
-import warnings
 
 import pytest
 from PIL import Image
@@ -376,27 +375,31 @@ def test_an_odd_split_cell_does_not_merge_the_splits(src, out):
 
 
 @pytest.mark.parametrize(
-    ("orientation", "size", "message"),
-    [
-        (6, (10, 12), "x.jpg is stored as 12x10, but annotated as 10x12, and has an EXIF orientation"),
-        (3, (12, 10), "x.jpg has an EXIF orientation"),
-        (1, (24, 20), "x.jpg is stored as 12x10, but annotated as 24x20. Scale"),
-        (6, (12, 10), None),
-    ],
+    ("orientation", "size", "changed_bytes"), [(6, (10, 12), 0), (3, (12, 10), 0), (6, (12, 10), 1)]
 )
-def test_boxes_that_may_not_fit_the_stored_pixels_are_pointed_out(src, out, orientation, size, message):
+def test_a_photo_comes_the_way_up_that_it_was_annotated(src, out, orientation, size, changed_bytes):
     file, exif = io.BytesIO(), Image.Exif()
     exif[0x0112] = orientation
     Image.new("RGB", (12, 10)).save(file, "JPEG", exif=exif)
     record = {"id": 1, "file_name": "x.jpg", "width": size[0], "height": size[1]}
     put(src, {"x.jpg": file.getvalue(), "c.json": coco(images=[record])})
-    with (
-        pytest.warns(sk.StreamkitWarning, match=message)
-        if message
-        else warnings.catch_warnings(action="error")
-    ):
-        convert(src, out, coco="c.json")
-    assert by_key(out)["x.jpg"]["image"] == file.getvalue()
+    convert(src, out, coco="c.json")
+    dataset = sk.StreamingDataset(out)
+    assert (
+        dataset[0]["image"].size
+        == (*dataset.catalog(["image_width", "image_height"]).to_pylist()[0].values(),)
+        == size
+    )
+    stored = by_key(out)["x.jpg"]["image"]
+    assert sum(a != b for a, b in zip(stored, file.getvalue(), strict=True)) == changed_bytes
+
+
+def test_a_photo_of_another_size_than_it_was_annotated_at_is_refused(src, out):
+    record = {"id": 1, "file_name": "x.jpg", "width": 24, "height": 20}
+    put(src, {"x.jpg": picture(0, "JPEG"), "c.json": coco(images=[record])})
+    with pytest.raises(sk.SampleError, match="image of 12x10, but was annotated as 24x20. Scale the image"):
+        convert(src, out)
+    assert convert(put(src, {"x.jpg": picture(0, "JPEG", (24, 20))}), out).samples == {"": 1}
 
 
 def test_row_numbers_are_not_taken_for_file_names(src, out):

@@ -112,11 +112,11 @@ def test_the_user_s_own_transform_format_and_columns_are_obeyed(library, tmp_pat
         convert(library.DatasetDict(train=dataset), tmp_path / "out", transform=dict)
 
 
-def test_a_filtered_stream_keeps_its_gaps_and_says_if_it_encodes_again(library, tmp_path):
+def test_a_filtered_stream_keeps_its_gaps_and_is_refused_if_it_would_encode_again(library, tmp_path):
     stored = make(library, range(8)).remove_columns("grid")
     stream = stored.to_iterable_dataset()
     convert(stored.select(range(1, 8)), tmp_path / "stored", shuffle=False)
     convert(stream.decode(False).filter(lambda row: row["n"] > 0), tmp_path / "kept", shuffle=False)
     np.testing.assert_equal(rows_in(tmp_path / "kept"), rows_in(tmp_path / "stored"))
-    with pytest.warns(sk.StreamkitWarning, match=r"decode\(False\)"):
-        assert convert(stream.filter(lambda row: row["n"] > 0), tmp_path / "again").samples == {"": 7}
+    with pytest.raises(sk.ConfigError, match=r"decode\(False\)"):
+        convert(stream.filter(lambda row: row["n"] > 0), tmp_path / "again")

@@ -156,9 +156,8 @@ def photos(numbers, names=("cat", "dog"), cell=lambda n: {"bytes": picture(n, "J
 
 def test_images_keep_their_files_and_an_append_its_classes(src, out):
     convert(write(src / "a.parquet", photos(range(5))), out)
-    with pytest.raises(sk.ConfigError, match="numbers its classes differently"):
-        convert(write(src / "b.parquet", photos([5], ["dog", "cat"])), out, mode="append")
-    convert(write(src / "b.parquet", photos([5], ["cat", "dog", "eel"])), out, mode="append")
+    convert(write(src / "b.parquet", photos([5], ["dog", "eel"])), out, mode="append")
+    assert rows_in(out)[5]["label"] == 2
     assert [row["image"] for row in rows_in(out)] == [picture(n, "JPEG") for n in range(6)]
     dataset = sk.StreamingDataset(out)
     assert dataset.classes == ["cat", "dog", "eel"] and dataset[0]["image"].size == (12, 10)

@@ -106,8 +106,7 @@ def test_a_photo_on_its_side_has_the_boxes_of_the_upright_one(src, out):
     file, exif = io.BytesIO(), Image.Exif()
     exif[0x0112] = 6
     Image.new("RGB", (16, 8)).save(file, "JPEG", exif=exif)
-    with pytest.warns(sk.StreamkitWarning, match="EXIF orientation"):
-        convert(one_image(src, "0 .5 .5 1 1", image=file.getvalue()), out, resize={"image": 4})
+    convert(one_image(src, "0 .5 .5 1 1", image=file.getvalue()), out, resize={"image": 4})
     assert by_key(out, "train")["images/a.jpg"]["boxes"].tolist() == [[0, 0, 4, 8]]
 
 
@@ -163,7 +162,14 @@ def test_a_fault_names_its_file(src, out, changes, message):
     assert not list(out.rglob("index.json"))
 
 
-def test_an_append_must_number_its_classes_alike(src, out):
+def test_an_append_takes_the_numbers_of_its_classes_by_name(src, out):
+    def names(dataset):
+        ids = [[one["category_id"] for one in sample["annotations"]] for sample in dataset]
+        assert ids == [sample["labels"].tolist() for sample in dataset]
+        return sorted(dataset.classes[number] for own in ids for number in own)
+
     convert(put(src, PLAIN | {"data.yaml": ULTRALYTICS}), out)
-    with pytest.raises(sk.ConfigError, match="Category 0 is 'cat' here, but 'person'"):
-        convert(put(src, {"data.yaml": ULTRALYTICS.replace("person", "cat")}), out, mode="append")
+    first = names(sk.StreamingDataset(out, split="train"))
+    convert(put(src, {"data.yaml": ULTRALYTICS.replace("person", "cat")}), out, mode="append", shuffle=False)
+    second = [name.replace("person", "cat") for name in first]
+    assert "cat" in second and names(sk.StreamingDataset(out, split="train")) == sorted(first + second)

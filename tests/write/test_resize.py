@@ -5,6 +5,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from PIL.ExifTags import Base as Tag
 
@@ -108,10 +109,33 @@ def test_the_guess_can_be_overruled(out):
     assert odd == {"ids": False, "label": True}
 
 
-def test_a_mask_that_is_left_behind_is_pointed_out(out):
-    with pytest.warns(sk.StreamkitWarning, match="no longer line up.*--resize mask=30"):
-        convert([{"image": photo(), "mask": MASKS["grey"]()}], out, resize={"image": 30})
-    assert opened(by_key(out)["0"]["mask"]).size == (160, 120)
+@pytest.mark.parametrize("layout", [lambda a: a, lambda a: a[..., None], lambda a: torch.tensor(a[None])])
+def test_masks_boxes_and_arrays_go_with_their_photo(out, layout):
+    heat, mask = blocks([0.5, 7], np.float32), MASKS["grey"]()
+    sample = {"image": photo(), "mask": mask, "half_mask": mask.reduce(2), "heat": layout(heat)}
+    sample |= {"box": np.array([[8, 16, 40, 120]]), "vector": np.arange(160)}
+    convert([sample], out, resize={"image": 30}, kinds={"box": "boxes:xyxy"})
+    small = sk.StreamingDataset(out)[0]
+    assert np.array_equal(small["mask"], np.asarray(mask)[2::4, 2::4]) and small["half_mask"].size == (20, 15)
+    assert small["heat"].tolist() == layout(heat[2::4, 2::4]).tolist()
+    assert small["box"].tolist() == [[2, 4, 10, 30]] and len(small["vector"]) == 160
+
+
+@pytest.mark.parametrize(
+    ("column", "value", "advice"),
+    [
+        ("xmax", 60, "none"),
+        ("bbox", [1, 2, 3, 4], "none"),
+        ("shapes", [{"points": [[1, 2]]}], "none"),
+        ("other", photo(seed=1), "photo"),
+    ],
+)
+def test_what_may_lie_on_a_photo_and_cannot_follow_it_is_refused(out, column, value, advice):
+    source = [{"image": photo(), column: value}]
+    with pytest.raises(sk.ConfigError, match=f"--kind {column}={advice}"):
+        convert(source, out, resize={"image": 30})
+    convert(source, out, resize={"image": 30}, kinds={column: advice})
+    assert np.array_equal(sk.StreamingDataset(out)[0][column], value)
 
 
 def test_python_samples_are_resized_by_column_and_left_as_they_were(out):

@@ -13,6 +13,7 @@ from streamkit.cache.catalogs import open_catalog, open_kept_catalog
 from streamkit.cache.folder import CacheFolder
 from streamkit.cache.origin import Origin
 from streamkit.errors import ConfigError, DataError, NotFoundError
+from streamkit.mds.classes import renumbered
 from streamkit.mds.index import no_catalog, read_index
 from streamkit.read.dataset.description import Description
 from streamkit.read.stages.spec import STREAM
@@ -41,6 +42,11 @@ def stream_catalogs(description: Description, columns: Collection[str] | None = 
             table = catalog.read(
                 [name for name in catalog.schema.names if columns is None or name in columns]
             )
+        for name in set(spec.meaning.numbered) & set(table.column_names) if spec.renumbering else ():
+            if pa.types.is_integer(kind := table[name].type):
+                labels = renumbered(table[name].fill_null(0).to_numpy(), spec.renumbering)
+                column = pa.array(labels, kind, mask=table[name].is_null().to_numpy())
+                table = table.set_column(table.column_names.index(name), name, column)
         if spec.constants and (columns is None or STREAM in columns):
             table = table.append_column(STREAM, pa.repeat(pa.scalar(stream.name, pa.string()), len(table)))
         if (chosen := stream.chosen) is not None:

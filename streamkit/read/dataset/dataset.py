@@ -23,7 +23,7 @@ from streamkit.read.dataset.description import Description, processor_for
 from streamkit.read.dataset.indexing import Indexable
 from streamkit.read.dataset.iteration import iterate
 from streamkit.read.dataset.options import ORDER_SETTINGS, SAMPLE_SETTINGS, DatasetOptions
-from streamkit.read.dataset.streams import Remote, Stream, class_names, open_streams
+from streamkit.read.dataset.streams import Remote, Stream, open_streams
 from streamkit.read.dataset.subclass import overrides, refuse_assignment
 from streamkit.read.dataset.views import Selectable
 from streamkit.read.loader.cursor import Cursor
@@ -59,6 +59,8 @@ class StreamingDataset(Indexable, Selectable, mosaic.ShardAttributes, IterableDa
         as_tuple: Give a tuple of the columns instead of a dict. It applies after the transform.
         decode_images: Give images as "pil" images, as "tensor"s (channels first), as "mask"s of class numbers
             or as their "bytes". A dict chooses by column.
+        kinds: By column: "photo", "mask", "label" or "boxes:xyxy", where the dataset does not say, or says
+            otherwise. "photo:stored" leaves a photo's EXIF orientation unapplied.
         streams: Several datasets to mix, in place of `remote`.
         epoch_size: The samples in an epoch, over all ranks. By default, all of them. Each epoch goes on
             where the last stopped.
@@ -110,6 +112,7 @@ class StreamingDataset(Indexable, Selectable, mosaic.ShardAttributes, IterableDa
         columns: Sequence[str | int] | None = None,
         as_tuple: bool = False,
         decode_images: ImageForms = "pil",
+        kinds: Mapping[Any, str] | None = None,
         streams: Sequence[Stream] | None = None,
         epoch_size: int | str | None = None,
         batch_size: int | None = None,
@@ -139,6 +142,7 @@ class StreamingDataset(Indexable, Selectable, mosaic.ShardAttributes, IterableDa
             columns,
             as_tuple,
             decode_images,
+            kinds,
             epoch_size,
             batch_size,
             replication,
@@ -155,10 +159,10 @@ class StreamingDataset(Indexable, Selectable, mosaic.ShardAttributes, IterableDa
         # One folder for all the streams, so that one limit covers them.
         folders: list[Any] = [s.view.local if s.view else s.remote and s.local for s in self.streams]
         folder = next(filter(None, [local if streams else None, *folders]), None)
-        self.classes = class_names([stream.origin for stream in opened])
+        description = Description(opened, options, folder, processor_for(opened, options, folder))
+        self.classes = description.processor.specs[-1].meaning.classes or None
         views: list[Any] = [stream.remote for stream in self.streams if stream.view]
-        history = views[0].data_cursor.history if views else History()
-        self._describe(Description(opened, options, folder, processor_for(opened, options, folder)), history)
+        self._describe(description, views[0].data_cursor.history if views else History())
         mosaic.fill_in_weights(self.streams, self.data_description)
 
     def _describe(self, description: Description, history: History | None) -> Self:
@@ -250,6 +254,12 @@ class StreamingDataset(Indexable, Selectable, mosaic.ShardAttributes, IterableDa
     def size(self) -> int:
         """All the samples that are stored, or that a view has."""
         return self.data_description.size
+
+    @property
+    def kinds(self) -> dict[str, str]:
+        """What the columns hold that are a "photo", a "mask", "boxes" or a "label"."""
+        kinds = self.data_description.processor.served_meaning().kinds
+        return {column: kind.name for column, kind in sorted(kinds.items()) if kind.name != "none"}
 
     def __len__(self) -> int:
         """The samples that iterating gives this rank in an epoch."""

@@ -15,7 +15,10 @@ from streamkit.cache.folder import CacheFolder
 from streamkit.cache.origin import Origin
 from streamkit.cache.sizing import check_room
 from streamkit.errors import ConfigError
+from streamkit.mds.classes import Classes, joined
 from streamkit.mds.hashes import OWN_HASH, digest
+from streamkit.mds.kinds import parse_kinds
+from streamkit.mds.meaning import Meaning, meaning_of
 from streamkit.order.hashing import Ints
 from streamkit.order.sequence import Order, Part
 from streamkit.order.weights import SampleWeights
@@ -80,6 +83,7 @@ def processor_for(
     """What reads the streams' samples. A stream's own transform runs before the dataset's."""
     is_named, specs, chains = any(stream.name for stream in streams), [], []
     shared = fused(options.transform) if options.compile_transform else options.transform
+    classes: Classes = []
     for stream in streams:
         own, index = stream.options, stream.origin.index.joined
         if is_named and (index.schema.root.container != "dict" or STREAM in index.schema.names):
@@ -89,7 +93,20 @@ def processor_for(
             )
         read = own._replace(**options.given)
         constants: dict[Any, Any] = {STREAM: stream.name} if is_named else {}
-        specs.append(SampleSpec(index, read.columns, options.as_tuple, read.decode_images, constants))
+        # A mix's `kinds` may name a column that only some of its streams have.
+        given = parse_kinds(own.kinds) | parse_kinds(options.kinds)
+        stored = {name for other in streams for name in other.origin.index.joined.schema.names}
+        meaning = meaning_of(
+            index, {c: k for c, k in given.items() if c in index.schema.names or c not in stored}
+        )
+        classes, renumbering = joined(classes, meaning.classes)
+        if renumbering and not meaning.numbered:
+            raise ConfigError(
+                f"{stream.origin.url} numbers its classes unlike the streams before it, and does not say "
+                "which column holds them. Name it, as in kinds={'y': 'label'}."
+            )
+        form = read.columns, options.as_tuple, read.decode_images
+        specs.append(SampleSpec(index, *form, constants, Meaning(meaning.kinds, classes), renumbering))
         chains.append([fused(own.transform) if own.compile_transform else own.transform, shared])
     cache = CacheFolder(local, options.cache_limit)
     shards = open_shards([stream.origin for stream in streams], specs, cache)

@@ -1,6 +1,6 @@
 """A dataset's settings: every argument that does not say where its samples are."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from streamkit.errors import ConfigError
@@ -11,7 +11,7 @@ from streamkit.units import parse_size, whole_number
 
 ORDER_SETTINGS = ("shuffle", "shuffle_seed", "shuffle_window")
 #: Those that a view keeps for itself when it is a stream in a mix.
-SAMPLE_SETTINGS = ("transform", "compile_transform", "columns", "decode_images", "epoch_size")
+SAMPLE_SETTINGS = ("transform", "compile_transform", "columns", "decode_images", "kinds", "epoch_size")
 _LEAST = {"shuffle_seed": 0, "shuffle_window": 1, "batch_size": 1, "replication": 1}
 _CHOICES = {"on_error": ("raise", "skip"), "on_change": ("raise", "continue")}
 
@@ -28,6 +28,7 @@ class DatasetOptions(NamedTuple):
     columns: Sequence[str | int] | None = None
     as_tuple: bool = False
     decode_images: ImageForms = "pil"
+    kinds: Mapping[Any, str] | None = None
     epoch_size: int | str | None = None
     batch_size: int | None = None
     replication: int | None = None

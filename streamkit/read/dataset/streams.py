@@ -1,7 +1,6 @@
 """`Stream`: one dataset in a mixture, and how much of it an epoch takes."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from streamkit.cache.origin import Origin
-from streamkit.errors import ConfigError, DataError, NotFoundError, StreamkitError, StreamkitWarning
+from streamkit.errors import ConfigError, DataError, NotFoundError, StreamkitError
 from streamkit.mds.index import read_index
 from streamkit.read.dataset.description import Description, OpenStream
 from streamkit.read.dataset.shares import Weight
@@ -91,40 +90,6 @@ def _is_weight(value: Any) -> bool:
         return bool(0 <= value < math.inf)
     except TypeError:
         return False
-
-
-def class_names(origins: Sequence[Origin]) -> Any:
-    """The name of each label: a list, or a dict where COCO gave the numbers. Streams must agree on them."""
-    found = [(origin.url, own) for origin in origins if (own := origin.index.metadata.get("classes"))]
-    names: dict[Any, Any] = {}
-    for url, own in found:
-        merged = names | _numbered(own)
-        renamed = [
-            f"label {n} is {name!r} and {merged[n]!r}" for n, name in names.items() if merged[n] != name
-        ]
-        doubled = [
-            f"{merged[n]!r} has two labels" for n in merged.keys() - names if merged[n] in names.values()
-        ]
-        if conflicts := renamed + doubled:
-            warnings.warn(
-                f"{found[0][0]} and {url} number their classes differently: in the mix, {conflicts[0]}. Add "
-                "one source to the other's dataset with `streamkit upload --append`, which numbers them "
-                "alike, or renumber the labels in the transform. `classes` is the first stream's.",
-                StreamkitWarning,
-                stacklevel=3,
-            )
-            names = _numbered(found[0][1])
-            break
-        names = merged
-    if found and all(isinstance(own, list) for _, own in found):
-        return list(names.values())
-    return names or None
-
-
-def _numbered(names: Any) -> dict[Any, Any]:
-    if isinstance(names, dict):  # JSON made COCO's ids text
-        return {int(n) if n.removeprefix("-").isdecimal() else n: name for n, name in names.items()}
-    return dict(enumerate(names)) if isinstance(names, list) else {}
 
 
 def _is_dataset(store: Store) -> bool:

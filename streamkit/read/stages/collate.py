@@ -11,6 +11,7 @@ from PIL import Image
 from streamkit.errors import ConfigError
 from streamkit.mds.arrays import as_numpy, is_framework_array, is_ml_dtype, stored_dtype, to_tensor
 from streamkit.mds.images import image_to_tensor
+from streamkit.mds.kinds import UNKNOWN, Kind
 from streamkit.read.stages.fetch import Bytes
 from streamkit.read.stages.padding import Padding
 from streamkit.read.stages.spec import Path
@@ -109,7 +110,7 @@ class Collator:
         self,
         ragged: Collection[Path],
         padding: Padding,
-        images: Collection[Path],
+        images: Mapping[Path, Kind],
         memory: BatchMemory | None,
     ) -> None:
         self._ragged, self._padding, self._images, self._memory = ragged, padding, images, memory
@@ -180,14 +181,15 @@ class Collator:
     def _padded(self, values: Sequence[Any], fill: float, path: Path) -> torch.Tensor | None:
         # A sample that is a list holds columns, unless it is stored as one.
         values = _as_arrays(values) if path or path in self._ragged else values
-        tensors = [image_to_tensor(v) if isinstance(v, Image.Image) else _as_tensor(v) for v in values]
+        kind = self._images.get(path, UNKNOWN)
+        tensors = [image_to_tensor(v, kind) if isinstance(v, Image.Image) else _as_tensor(v) for v in values]
         first = tensors[0]
         if not all(
             isinstance(t, torch.Tensor) and t.ndim == first.ndim and t.dtype == first.dtype for t in tensors
         ):
             return None
         is_image = path in self._images or isinstance(values[0], Image.Image)
-        if first.ndim and is_image:
+        if first.ndim and is_image and kind.name != "mask":
             tensors = _same_channels(tensors)
             first = tensors[0]
         if first.ndim and self._padding.length_axes is not None:
@@ -207,4 +209,4 @@ class Collator:
 
 def collate(samples: Sequence[Any]) -> Any:
     """A loader's `collate_fn` when it was given none. The loader itself also knows each column's shape."""
-    return Collator((), Padding(), (), None)(samples)
+    return Collator((), Padding(), {}, None)(samples)

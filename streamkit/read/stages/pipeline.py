@@ -17,11 +17,15 @@ from PIL import Image
 from streamkit.augment import CompiledTransform
 from streamkit.cache.shards import RawSample, ShardReader
 from streamkit.errors import SampleError, StreamkitError
+from streamkit.mds.kinds import UNKNOWN, Kind
+from streamkit.mds.meaning import Meaning
+from streamkit.media.files import check_paged
 from streamkit.order.hashing import Hashes, Ints
 from streamkit.order.sequence import Order
 from streamkit.read.loader.stats import Stopwatch
+from streamkit.read.stages.aligned import UnalignedError
 from streamkit.read.stages.collate import BatchMemory, weigh
-from streamkit.read.stages.decode import decode_sample
+from streamkit.read.stages.decode import decode_sample, with_settled_photos
 from streamkit.read.stages.fetch import (
     Columns,
     StoredSample,
@@ -98,9 +102,12 @@ class SampleProcessor:
     def __post_init__(self) -> None:
         self.transforms = list(map(SampleTransform, self.chains, self.specs))
         self.functions: list[Any] = functions_in(*chain.from_iterable(self.chains))
-        #: The paths that a transform of any stream sees.
-        self.touched = {path for transform in self.transforms for path in transform.paths}
+        #: The paths that a transform of any stream sees, or that a mix renumbers.
+        self.touched = {
+            path for transform in self.transforms for path in transform.paths + transform.also_changed
+        }
         self.runs_user_code = bool(self.custom or self.touched)
+        self.touched |= {path for spec in self.specs for path in spec.renumbered}
         self._snapshot: SampleProcessor | None = None
 
     def snapshot(self) -> SampleProcessor:
@@ -110,7 +117,7 @@ class SampleProcessor:
         changed the originals.
         """
         fused = all(isinstance(f, CompiledTransform) and f.thread_safe for f in self.functions)
-        if self.custom or not self.functions or not fused:
+        if self.custom or not self.functions or not fused or any(t.aligns for t in self.transforms):
             return self
         try:
             pickled = pickle.dumps(self.chains)
@@ -121,6 +128,18 @@ class SampleProcessor:
             for function in self._snapshot.functions:
                 function.freeze()
         return self._snapshot
+
+    def served_meaning(self, relabelled: bool = False) -> Meaning:
+        """Of the columns that are read. It has no classes if a function may have changed the labels."""
+        kinds, classes = dict[str, Kind](), self.specs[-1].meaning.classes
+        for spec, transform in zip(self.specs, self.transforms, strict=True):
+            read = {field.name for _, field in spec.fields}
+            kinds |= {c: kind for c, kind in spec.meaning.kinds.items() if c in read and kind != UNKNOWN}
+            labels = [path for path, kind in spec.kinds.items() if kind.is_numbered]
+            relabelled |= not labels or any(
+                p[: len(outer)] == outer for p in labels for outer in transform.free
+            )
+        return Meaning(kinds, [] if relabelled or self.custom else classes)
 
     @cached_property
     def seeder(self) -> Seeder:
@@ -190,20 +209,35 @@ class SampleProcessor:
         result.stopwatch.lap("decode")
         sample = self._transform(stored, sample, seeder, row_of)
         if result.ragged is None or result.ragged:
-            result.keep_ragged({path for path, value in ragged if _holds(sample, path, value)})
+            per_box = self.transforms[stored.stream].per_box  # whose lengths may differ in the next batch
+            result.keep_ragged({path for path, value in ragged if _holds(sample, path, value)} | per_box)
         return sample
 
     def _decode(self, stored: StoredSample, lazily: bool = True) -> Any:
         try:
-            return decode_sample(self.specs[stored.stream], stored, lazily)
+            if (spec := self.specs[stored.stream]).unsettled:
+                stored = with_settled_photos(spec, stored, partial(self._whole, stored))
+            return decode_sample(spec, stored, lazily)
         except Exception as error:
             raise self._failure(stored.number, "decoded", error, stored.data) from error
+
+    def _whole(self, stored: StoredSample) -> StoredSample:
+        if isinstance(stored.data, bytes):
+            return stored
+        return next(fetch_whole(self.shards, np.array([stored.number]), {}))
 
     def _transform(
         self, stored: StoredSample, sample: Any, seeder: Seeder, row_of: RowOf | None = None
     ) -> Any:
+        spec, transform = self.specs[stored.stream], self.transforms[stored.stream]
+        images = [value_at(sample, path) for path in spec.lazy_images] if transform.paths else []
         try:
-            return self.specs[stored.stream].finish(self.transforms[stored.stream](sample, seeder, row_of))
+            sample = transform(sample, seeder, row_of)
+            for image in images:
+                check_paged(image)
+            return spec.finish(sample)
+        except UnalignedError:
+            raise
         except Exception as error:
             hint = self._mode_hint(stored) if _ABOUT_CHANNELS.search(str(error)) else ""
             raise self._failure(stored.number, "transformed", error, stored.data, hint) from error

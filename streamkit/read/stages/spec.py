@@ -5,9 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from streamkit.errors import ConfigError
+from streamkit.mds.classes import Renumbering, renumbered
 from streamkit.mds.decoder import Decoder, ImageForms
 from streamkit.mds.images import FileCodec
 from streamkit.mds.index import Index, Layer
+from streamkit.mds.kinds import PHOTO
+from streamkit.mds.meaning import Meaning
 from streamkit.mds.schema import Field, Key
 from streamkit.stores.base import Buffer
 
@@ -20,7 +23,8 @@ Path = tuple[Key, ...]
 class SampleSpec:
     """The chosen columns of one stream: where each lies in a sample, and what a batch can do with it.
 
-    `constants` are columns that are not stored, and have one value throughout the stream.
+    `constants` are columns that are not stored, and have one value throughout the stream. In a mix,
+    `meaning` has the classes of the streams up to this one, to which its labels come by `renumbering`.
     """
 
     def __init__(
@@ -30,6 +34,8 @@ class SampleSpec:
         as_tuple: bool,
         images: ImageForms,
         constants: Mapping[Key, Any],
+        meaning: Meaning,
+        renumbering: Renumbering,
     ) -> None:
         if columns is not None and (
             isinstance(columns, str) or not columns or len({*columns}) < len(columns)
@@ -38,8 +44,9 @@ class SampleSpec:
                 f"columns={columns!r} is not a list of different names, such as ['A', 'label']."
             )
         self.index, self._as_tuple = index, as_tuple
+        self.meaning, self.renumbering = meaning, renumbering
         stored = columns and [name for name in columns if name not in constants]
-        self.decoder = Decoder(index.schema, stored, images=images)
+        self.decoder = Decoder(index.schema, stored, images, kinds=meaning.kinds)
         #: Streams that agree in this can be read into one batch column by column.
         self.layout = index.schema, index.shapes, stored, images
         keys = [key for key, _ in self.decoder.root.children]
@@ -55,12 +62,17 @@ class SampleSpec:
         self.paths |= {name: (name,) for name in self.constants}
         #: Fields that a batch does not stack: where each is decoded, and where it ends up.
         self.ragged = [(path, self.final(path)) for path, field in self.fields if self._is_ragged(field)]
+        #: The kind of each column that is read and has one.
+        self.kinds = {path: meaning.kinds[f.name] for path, f in self.fields if f.name in meaning.kinds}
+        self.unsettled = [column for column, kind in meaning.kinds.items() if kind.detail == "unsettled"]
+        #: Where a decoded sample has labels that change.
+        self.renumbered = [path for path, f in self.fields if renumbering and f.name in meaning.numbered]
         #: Where the finished sample has images.
-        self.images = [
-            self.final(path)
+        self.images = {
+            self.final(path): self.kinds.get(path, PHOTO)
             for path, field in self.fields
             if field.type and field.type.encoding in ("jpeg", "png", "pil")
-        ]
+        }
         #: Where the decoded sample has image files that Pillow has opened but not yet read.
         self.lazy_images = [
             path
@@ -78,6 +90,11 @@ class SampleSpec:
     def varies(self, field: Field) -> bool:
         """Whether the index says that a field's shape differs among samples, or that it can be None."""
         return (self.index.shapes or {}).get(field.name, ()) is None
+
+    def has_rows(self, path: Path) -> bool:
+        """Whether a column holds arrays or lists, and not single numbers or texts."""
+        column = dict(self.fields)[path].type
+        return column is not None and column.encoding.startswith(("ndarray", "json", "bytes", "list"))
 
     def _is_ragged(self, field: Field) -> bool:
         if self.varies(field) or field.type is None:
@@ -97,6 +114,9 @@ class SampleSpec:
     def build(self, parts: Mapping[str, Buffer], nulls: Sequence[str] = ()) -> Any:
         """A sample, from its columns' bytes."""
         sample = self.decoder.build(parts, nulls)
+        for path in self.renumbered:
+            if (value := value_at(sample, path)) is not None:
+                sample = with_value(sample, path, renumbered(value, self.renumbering))
         return sample | self.constants if self.constants else sample
 
     def finish(self, sample: Any) -> Any:

@@ -10,7 +10,9 @@ import numpy as np
 import torch
 
 from streamkit.augment import CompiledTransform, can_fuse, compile_transform
+from streamkit.augment.generators import GLOBAL_GENERATORS
 from streamkit.errors import ConfigError
+from streamkit.read.stages.aligned import aligned, check_repeatable, is_torchvision
 from streamkit.read.stages.fetch import Bytes
 from streamkit.read.stages.seeding import Seeder
 from streamkit.read.stages.spec import Path, SampleSpec, value_at, with_value
@@ -21,6 +23,8 @@ Transform = Function | Mapping[Any, Function | None]
 RowOf = Callable[[Path, int], Bytes]
 #: By stream: the transforms that its samples go through in turn.
 Chains = Sequence[Sequence[Transform | None]]
+#: How many samples show whether a function of several columns draws numbers that cannot be shared.
+_SAMPLES_CHECKED = 16
 
 
 def functions_in(*transforms: Transform | None) -> list[Function]:
@@ -44,16 +48,33 @@ class SampleTransform:
     """
 
     def __init__(self, transforms: Sequence[Transform | None], spec: SampleSpec) -> None:
-        self._steps = [step for transform in transforms for step in _steps_of(transform, spec)]
-        self.paths = [path for paths, _ in self._steps for path in paths]
+        steps = [step for transform in transforms for step in _steps_of(transform, spec)]
+        self._steps = [(paths, function, aligned(paths, function, spec)) for paths, function in steps]
+        together = [joint for _, _, joint in self._steps if joint]
+        self.paths = [path for paths, _ in steps for path in paths]
+        #: Columns that are not given to a function, but lose their rows with the boxes.
+        self.also_changed = [path for joint in together for path in joint.per_box]
+        self.aligns = any(joint.is_certain for joint in together)
+        #: The columns with a row for each box, as a finished sample has them, if boxes may be dropped.
+        self.per_box = {spec.final(path) for joint in together for path in joint.per_box}
+        #: The paths that code other than torchvision's sees.
+        self.free = [path for paths, function in steps if not is_torchvision(function) for path in paths]
+        self._checks_left = _SAMPLES_CHECKED
         # A column that `columns` names twice, by itself and with its parent, is one array in two places.
         self._unshared = len({field.name for _, field in spec.fields}) == len(spec.fields)
         self.shares_draws = len(self.paths) > len(self._steps)
 
     def __call__(self, sample: Any, seeder: Seeder, row_of: RowOf | None = None) -> Any:
         left = len(self.paths)
-        for paths, function in self._steps:
+        self._checks_left -= 1
+        for paths, function, joint in self._steps:
+            if joint and joint.applies_to(sample):
+                left -= len(paths)
+                sample = (seeder.private or GLOBAL_GENERATORS).call(joint, sample, seeder)
+                continue
             restore = seeder.capture() if len(paths) > 1 else None
+            if restore and self._checks_left >= 0 and not isinstance(function, CompiledTransform):
+                check_repeatable(function, value_at(sample, paths[0]), seeder)
             for number, path in enumerate(paths):
                 left -= 1
                 if restore and number:

@@ -9,7 +9,7 @@ import numpy as np
 
 from streamkit.errors import ConfigError, SampleError
 from streamkit.mds.columns import JsonValue
-from streamkit.mds.index import Index
+from streamkit.mds.kinds import CLASS_MASK
 from streamkit.sources.base import Skip, Source
 from streamkit.sources.detect import register
 from streamkit.sources.detection.boxes import BoxReader, BoxSource, box_columns
@@ -39,6 +39,7 @@ CHALLENGE_CLASSES = (
     *("dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa", "train", "tvmonitor"),
 )
 _CHALLENGE = re.compile(r"VOC20(?:0[7-9]|1[0-2])")
+_CLASS_LIST = re.compile(r"(?:^|/)(?:labelmap|class_names)\.txt$", re.IGNORECASE)
 _FILES_TRIED = 8
 
 
@@ -60,7 +61,7 @@ def open_voc(request: SourceRequest) -> Source | None:
 
 
 class VocReader(BoxReader):
-    """Numbers the classes, which are known by name until the dataset that is appended to has been seen."""
+    """Numbers the classes, which the XML files know by name."""
 
     def annotate(self, sample: FileSample, built: dict[str, Any], image: bytes) -> dict[str, Any]:
         if "annotations" not in built:
@@ -88,13 +89,20 @@ class VocSource(BoxSource):
         self._faults = self._match_by_filename()
         for split, groups in (self._listed_splits() or self._folder_splits()).items():
             self._add_split(split, groups)
+        classes = self._own_classes()
         self.finish()
         files = [file for n, file in self._parsed.items() if n in self.used and isinstance(file, VocFile)]
         names = {one["name"] for file in files for one in file.objects}
         origins = (listing.url, listing[images[0]], *(str(file.info.get("folder")) for file in files[:1]))
         usual = names <= set(CHALLENGE_CLASSES) and any(map(_CHALLENGE.search, origins))
-        self._settled: dict[str, str] = {}
-        self._number(CHALLENGE_CLASSES if usual else sorted(names, key=natural))
+        # From 1, since detectors and masks keep 0 for the background.
+        classes = classes or dict(enumerate(CHALLENGE_CLASSES if usual else (), 1))
+        if classes:  # which are then known to be those of the masks
+            self.kinds = {**self.kinds, "mask": CLASS_MASK}
+        unlisted = sorted(names - set(classes.values()), key=natural)
+        classes |= enumerate(unlisted, max(classes, default=0) + 1)
+        self.metadata = {"classes": {str(number): name for number, name in classes.items()}}
+        self.reader.classes = {name: number for number, name in classes.items()}
 
     def _where(self, number: int) -> str:
         return printable(where(self.listing.store, self.listing.file(number)))
@@ -212,23 +220,24 @@ class VocSource(BoxSource):
             return self._faults.get(group.xmls[0])
         return file or "it is not a Pascal VOC <annotation>"
 
-    def continue_from(self, base: Index) -> None:
-        theirs = base.metadata.get("classes")
-        if isinstance(theirs, dict):
-            if any(self._settled.get(number, name) != name for number, name in theirs.items()):
-                raise ConfigError("The splits number their classes differently. Append to one at a time.")
-            self._settled |= theirs
-            self._number(list(self.reader.classes))
-
-    def _number(self, names: Sequence[str]) -> None:
-        """From 1, since detectors and masks keep 0 for the background."""
-        known = set(self._settled.values())
-        new = enumerate(
-            (name for name in names if name not in known), max(map(int, self._settled), default=0) + 1
-        )
-        classes = self._settled | {str(number): name for number, name in new}
-        self.metadata = {"classes": classes}
-        self.reader.classes = {name: int(number) for number, name in classes.items()}
+    def _own_classes(self) -> dict[int, str]:
+        """The list that CVAT or labelme exports, in the order of the numbers in the masks."""
+        lists = [n for n in self.listing.with_extension("txt") if _CLASS_LIST.search(self.listing[n])]
+        self.used.update(lists)
+        found = set()
+        for document in read_documents(self.listing, lists):
+            lines = [line.strip() for line in document_text(document.data, document.url).split("\n")]
+            # CVAT's lines are name:colour:parts:actions.
+            names = (re.sub(r":[\d, ]*:.*", "", line) for line in lines if line and not line.startswith("#"))
+            found.add(tuple(name for name in names if name != "__ignore__"))
+        if len(found) > 1:
+            raise ConfigError(
+                f"{', '.join(self.listing[n] for n in lists)} in {self.listing.url} list different classes. "
+                "Upload their folders one at a time, with --append."
+            )
+        listed = found.pop() if found else ()
+        has_background = "mask" in self._masks or "background" in "".join(listed[:1]).lower()
+        return dict(enumerate(listed, 0 if has_background else 1))
 
 
 def _ids(text: str, stems: Mapping[str, Any]) -> set[str]:

@@ -9,10 +9,11 @@ from itertools import islice, takewhile
 from typing import Any
 
 from streamkit.errors import ConfigError, SampleError
-from streamkit.mds.pixels import open_image
+from streamkit.media.orientation import upright_size
+from streamkit.media.pixels import open_image
 from streamkit.sources.base import Skip, Source, cause_of
 from streamkit.sources.detect import register
-from streamkit.sources.detection.boxes import SIDEWAYS, BoxReader, BoxSource, box_columns, orientation_of
+from streamkit.sources.detection.boxes import BoxReader, BoxSource, box_columns
 from streamkit.sources.detection.yolo_files import YoloConfig, parse_config, parse_labels
 from streamkit.sources.files.listing import where
 from streamkit.sources.files.names import extension, is_paperwork, printable, split_in
@@ -72,9 +73,8 @@ class YoloReader(BoxReader):
             return built
         file = sample.files["image"]
         try:
-            opened = open_image(image)
             # Ultralytics turns an image upright before it looks at the labels.
-            width, height = opened.size[::-1] if orientation_of(opened) in SIDEWAYS else opened.size
+            width, height = upright_size(open_image(image))
             file = sample.files.get("labels", file)
             annotations = parse_labels(built.pop("labels"), (width, height), self.ids, self.keypoints)
         except (OSError, ValueError) as error:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from streamkit.mds.codec import ImageError
 from streamkit.mds.columns import JsonValue
-from streamkit.mds.images import ImageFile, check_file
+from streamkit.media.errors import ImageError
+from streamkit.media.files import ImageFile, check_file
 from streamkit.sources.files.tensors import decode_tensors
 from streamkit.sources.files.text import decode_text
 from streamkit.units import GB

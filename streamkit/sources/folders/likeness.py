@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from streamkit.mds.pixels import open_image
+from streamkit.media.pixels import open_image
 from streamkit.sources.files import values
 
 #: A mask has few values, or else (instance ids) nearly all of its pixels equal the next one.

@@ -48,7 +48,6 @@ class FolderSource(FileSource):
         self.description, self._patterns, self._divided = layout.description, layout.patterns, request.shares
         self._keys: list[str] = []
         self._unlabelled: list[range] = []
-        self._settled: list[str] = []  # the classes whose numbers an existing dataset has fixed
         self._files = self._gather(layout)
         self._refuse_misfits(layout)
         sizes = np.append(np.frombuffer(listing.sizes, np.int64), 0)[self._files]  # MISSING finds the 0
@@ -185,11 +184,6 @@ class FolderSource(FileSource):
         has_classes = theirs and isinstance(theirs, list) and "label" in base.schema.names
         if has_classes and not self.reader.classes and len(self._patterns) == 1:
             self._take_folders_for_classes()
-        if self.reader.classes:
-            if any(ours != other for ours, other in zip(self._settled, theirs, strict=False)):
-                raise ConfigError("The splits number their classes differently. Append to one at a time.")
-            self._settled = max(self._settled, list(theirs), key=len)
-            self._number_classes([*self._settled, *self.reader.classes])
 
     def _take_folders_for_classes(self) -> None:
         """One folder does not show that it is a class, but the dataset that it is added to does."""
@@ -210,7 +204,7 @@ class FolderSource(FileSource):
         self._number_classes(sorted(set(map(_class_of, self._keys)), key=natural))
 
     def _number_classes(self, names: Sequence[str]) -> None:
-        self.reader.classes = {name: number for number, name in enumerate(dict.fromkeys(names))}
+        self.reader.classes = {name: number for number, name in enumerate(names)}
         self.metadata = {"classes": list(self.reader.classes)}
 
 

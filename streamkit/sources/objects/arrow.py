@@ -1,6 +1,5 @@
 """The objects of Hugging Face's `datasets`, read as Arrow so that no image is decoded."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
-from streamkit.errors import StreamkitWarning
+from streamkit.errors import ConfigError
 from streamkit.sources.chunks import Chunk
 from streamkit.sources.files.names import text_hash
 from streamkit.sources.files.scratch import ScratchFile
@@ -97,11 +96,9 @@ def _tables(dataset: Any) -> Iterator[pa.Table]:
         yield from dataset.with_format("arrow").iter(_STREAMED_ROWS)
         return
     if any(map(require_decoding, dataset.features.values())):
-        warnings.warn(
+        raise ConfigError(
             "After `filter` or `map`, a streaming dataset decodes its images and sounds and encodes them "
-            "again, which costs a JPEG some quality. To keep their bytes, call `decode(False)` first.",
-            StreamkitWarning,
-            stacklevel=2,
+            "again, which costs a JPEG some quality. To keep their bytes, call `decode(False)` first."
         )
     # After `filter` or `map`, it guesses each row's types, and cannot join one with a None to the next.
     rows = dataset.with_format("arrow").iter(1)

@@ -46,6 +46,12 @@ def _restore(encoding: str, kind: str, data: bytes) -> Any:
     return codec_for(ColumnType(encoding, kind), "file").decode(data)
 
 
+def _restore_tv_tensor(subclass: type, attributes: dict[str, Any], *stored: Any) -> Any:
+    tensor = _restore(*stored).as_subclass(subclass)
+    vars(tensor).update(attributes)
+    return tensor
+
+
 def _itself(value: Any) -> Any:
     return value
 
@@ -57,7 +63,10 @@ class _SamplePickler(pickle.Pickler):
         kind: type = type(value)
         if is_tensor(value) or isinstance(value, Image.Image):
             column = infer_type(value)
-            return _restore, (*column, b"".join(codec_for(column).encode(value).parts))
+            stored = *column, b"".join(codec_for(column).encode(value).parts)
+            if kind.__module__.startswith("torchvision."):  # whose class says what the column holds
+                return _restore_tv_tensor, (kind, vars(value), *stored)
+            return _restore, stored
         if isinstance(value, Mapping | tuple):  # the user's own class may not be importable
             return _itself, (dict(value) if isinstance(value, Mapping) else tuple(value),)
         if is_framework_array(kind):

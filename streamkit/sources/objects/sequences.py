@@ -50,6 +50,9 @@ class ObjectSource(Source):
         self._adds_key = True
         self.description = f"a {type(items).__name__}"
         self.probes = 10_000 if self._in_memory else 32
+        if description := getattr(items, "data_description", None):
+            meaning = description.processor.served_meaning(relabelled=transform is not None)
+            self.kinds, self.metadata = meaning.kinds, {"classes": meaning.classes} if meaning.classes else {}
 
     def __len__(self) -> int:
         # The `len` of a StreamingDataset is one rank's part of an epoch.

@@ -10,8 +10,11 @@ from streamkit.catalog.file import CatalogBuilder, CatalogFile
 from streamkit.catalog.rows import side_by_side
 from streamkit.catalog.scan import scan_shard
 from streamkit.errors import ConfigError
+from streamkit.mds.classes import parse_classes
 from streamkit.mds.decoder import ImageForms
 from streamkit.mds.index import Index, Layer
+from streamkit.mds.kinds import parse_kinds
+from streamkit.mds.meaning import Meaning, meaning_of
 from streamkit.mds.schema import Field, Schema, Shapes, merge_shapes
 from streamkit.mds.shard import BuiltShard, ShardBuilder, ShardInfo
 from streamkit.progress import Bar, say
@@ -23,6 +26,7 @@ from streamkit.tools.datasets import datasets_at
 from streamkit.units import whole_number
 from streamkit.write.jobs import FinishedJob, default_workers, run_jobs, store_shards
 from streamkit.write.journal import Journal, Receipt, fingerprint
+from streamkit.write.kinds import with_added_columns
 from streamkit.write.layers import build_columns
 from streamkit.write.lock import PublishLock
 from streamkit.write.publish import Destination, names_in, overtaken
@@ -39,6 +43,8 @@ def add_columns(
     split: str | None = None,
     on: str = "key",
     replace: bool = False,
+    kinds: Mapping[str, str] | None = None,
+    classes: Sequence[str] | Mapping[int, str] | None = None,
     decode_images: ImageForms = "pil",
     allow_unsafe_types: bool = False,
     workers: int | None = None,
@@ -57,6 +63,8 @@ def add_columns(
         split: A subfolder, such as "train". By default every split gets the columns.
         on: The column that a table is joined on. It must be in the dataset's catalog.
         replace: Whether the new columns may take the place of existing ones.
+        kinds: What the new columns hold, as for `MDSWriter`.
+        classes: The names of the new labels' numbers. A replaced label's old names are dropped.
         decode_images, allow_unsafe_types: How the function's samples are read, as for `StreamingDataset`.
         workers: Processes. By default one per core, up to 16; and just this one once it has used CUDA.
         scheduler: The address of a Dask scheduler, whose workers then do the work.
@@ -68,6 +76,7 @@ def add_columns(
         >>> sk.add_columns("gs://bucket/photos", lambda s: {"vector": embed(s["image"])}, columns=["image"])
     """
     workers = None if workers is None else whole_number(workers, "workers")
+    asked = Meaning(parse_kinds(kinds), parse_classes(classes))
     root = open_store(url, storage_options).child(split)
     earlier = None
     datasets = datasets_at(root)
@@ -88,7 +97,7 @@ def add_columns(
         else:
             source = TableValues(values, datasets, on, storage_options)
         runner = ColumnRunner(source, {name: store for name, (store, _) in datasets.items()})
-        splits = [_SplitColumns(name, *dataset, runner, replace) for name, dataset in datasets.items()]
+        splits = [_SplitColumns(name, *dataset, runner, replace, asked) for name, dataset in datasets.items()]
         for each in splits:
             if progress and each.receipts:
                 say(f"Resuming {each.store.url}: {len(each.receipts):,} finished shard(s) are kept.")
@@ -150,13 +159,16 @@ class ColumnRunner:
 class _SplitColumns:
     """The new columns of one split: the jobs that remain, and the index that lists their files."""
 
-    def __init__(self, name: str, store: Store, index: Index, runner: ColumnRunner, replacing: bool) -> None:
+    def __init__(
+        self, name: str, store: Store, index: Index, runner: ColumnRunner, replacing: bool, asked: Meaning
+    ) -> None:
         self.name, self.store, self.index = name, store, index
-        self._runner, self._replacing = runner, replacing
+        self._runner, self._replacing, self._asked = runner, replacing, asked
         self.journal, self.tasks = runner.journal(name), runner.values.tasks(name)
         self.finished = not replacing and self._is_added_already()
         if not self.finished:
             self._check_names(index)
+            self._metadata(index)
         self._found = self.journal.load_receipts()
         self.receipts = {} if self.finished else self._still_true()
 
@@ -205,6 +217,14 @@ class _SplitColumns:
                 f"{clashes[0]!r} is the name of a nested column of {self.store.url}. Choose another."
             )
 
+    def _metadata(self, index: Index) -> dict[str, Any]:
+        """The notes of `index`, with the kinds and classes that hold once the new columns are in it."""
+        values = self._runner.values
+        new = set(values.schema.names)
+        meaning = with_added_columns(meaning_of(index), new, values.examples, self._asked)
+        others = {name: note for name, note in index.metadata.items() if name not in Meaning._fields}
+        return others | meaning.notes
+
     def new_index(self, current: Index | None) -> Index:
         """`current` with the new columns. Other columns may have been added since this began."""
         if current and self.finished:
@@ -223,7 +243,7 @@ class _SplitColumns:
             added[name] = Index(empty.schema, shards, {n: s for n, s in shapes.items() if n in fields}, notes)
         if added != current.added:
             self._check_names(current)
-        index = replace(current, added=added, retired=())
+        index = replace(current, added=added, retired=(), metadata=self._metadata(current))
         kept = {file.name for file in index.files}
         return replace(index, retired=tuple(sorted(names_in(current) - kept)))
 

@@ -17,6 +17,7 @@ from streamkit.errors import ConfigError, DataError, SampleError
 from streamkit.mds.arrays import NumberCodec
 from streamkit.mds.decoder import Decoder, ImageForms
 from streamkit.mds.index import Index, no_catalog
+from streamkit.mds.meaning import meaning_of
 from streamkit.mds.schema import Field, Schema
 from streamkit.mds.stored import stored_samples
 from streamkit.mds.text import TextCodec
@@ -46,6 +47,8 @@ class Values(ABC):
     """The new columns' values, for any shard of some datasets."""
 
     schema: Schema
+    #: A few samples' new columns, which show what those hold.
+    examples: Sequence[Mapping[str, Any]] = ()
     #: Equal for runs that would give the same values. Empty if only the values themselves can tell.
     identity = ""
 
@@ -83,7 +86,9 @@ class TableValues(Values):
         stored = {split: _stored_keys(*dataset, on) for split, dataset in datasets.items()}
         urls = " and ".join(store.url for store, _ in datasets.values())
         self._rows = match_rows(keys, stored, urls)
-        self.schema = _schema({name: _examples(values) for name, values in self._columns.items()})
+        examples = {name: _examples(values) for name, values in self._columns.items()}
+        self.schema = _schema(examples)
+        self.examples = [{name: value} for name, own in examples.items() for value in own[:8] or [None]]
 
     def _job_name(self, split: str, number: int) -> str:
         return uuid.uuid4().hex[:16]  # hashing the values would cost about as much as writing them again
@@ -139,7 +144,8 @@ class ComputedValues(Values):
             raise ConfigError(f"columns={columns!r} is not a list of names, such as ['image'].")
         self._function = function
         self._decoders = {
-            s: Decoder(index.joined.schema, columns, images) for s, (_, index) in datasets.items()
+            s: Decoder(index.joined.schema, columns, images, kinds=meaning_of(index).kinds)
+            for s, (_, index) in datasets.items()
         }
         for split, decoder in self._decoders.items():
             for field in decoder.root.walk():
@@ -149,6 +155,7 @@ class ComputedValues(Values):
                         "any code when read. If you trust the dataset, pass allow_unsafe_types=True."
                     )
         probes = self._probes()
+        self.examples = [values for _, values in probes]
         self.schema = _schema({name: [values.get(name) for _, values in probes] for name in probes[0][1]})
         results = [self.schema.encode(values, label).data for label, values in probes]
         # Jobs go by the results alone, so that mending the function for one sample keeps the others.

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from streamkit.errors import SampleError
-from streamkit.mds.index import Index
 from streamkit.sources.arrays.hdf5.plan import FileUnit, Hdf5Plan, reading
 from streamkit.sources.base import Source, single, with_key
 from streamkit.sources.files.listing import where
@@ -50,22 +49,16 @@ class Hdf5GroupSource(Source):
     def __init__(self, plan: Hdf5Plan) -> None:
         units = plan.units(plan.files)
         plan.finish(self, {(file, array.path) for file, unit in units for array in unit.arrays.values()})
-        self._reader = Hdf5GroupReader(plan.store, plan.request.raw, {})
-        self._number(sorted({unit.label for _, unit in units} - {""}, key=natural))
+        names = sorted({unit.label for _, unit in units} - {""}, key=natural)
+        self._reader = Hdf5GroupReader(
+            plan.store, plan.request.raw, {name: n for n, name in enumerate(names)}
+        )
+        self.metadata = {"classes": names} if names else self.metadata
         self._units = [FileUnit(file, unit._replace(arrays={})) for file, unit in units]
         splits = np.array([found.unit.split for found in units])
         self.splits = {str(name): np.flatnonzero(splits == name) for name in np.unique(splits)}
         self.weights = np.array([64.0 + sum(a.size for a in found.unit.arrays.values()) for found in units])
         self.reads = len(units)
-
-    def _number(self, names: Sequence[str]) -> None:
-        if names:
-            self._reader.classes = {name: number for number, name in enumerate(dict.fromkeys(names))}
-            self.metadata = {"classes": list(self._reader.classes)}
-
-    def continue_from(self, base: Index) -> None:
-        if self._reader.classes:
-            self._number([*base.metadata.get("classes", ()), *self._reader.classes])
 
     def __len__(self) -> int:
         return len(self._units)

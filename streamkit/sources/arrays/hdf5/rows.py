@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from streamkit.errors import ConfigError
-from streamkit.mds.index import Index
 from streamkit.sources.arrays.hdf5.file import Hdf5Array
 from streamkit.sources.arrays.hdf5.plan import Hdf5Plan, reading
 from streamkit.sources.base import Skip
@@ -63,13 +62,6 @@ class Hdf5RowSource(ChunkedSource):
         super().__init__(dict(sorted(splits.items())), Hdf5RowReader(plan.store, plan.request.raw))
         self.reads = sum(len(chunk.address) * (1 + chunk.size // MB) for chunk in self.chunks)
         plan.finish(self, {(file, array.path) for own in runs.values() for file, array in own.values()})
-
-    def continue_from(self, base: Index) -> None:
-        ours = self.metadata.get("classes")
-        if ours and (theirs := base.metadata.get("classes", ours)) != ours:
-            raise ConfigError(
-                f"The classes are {ours!s:.99}, but the dataset has {theirs!s:.99}. Write a new one."
-            )
 
 
 def _side_by_side(plan: Hdf5Plan) -> dict[tuple[str, str], Columns]:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from streamkit.errors import ConfigError, SampleError
-from streamkit.mds.index import Index
+from streamkit.errors import SampleError
+from streamkit.mds.kinds import LABEL
 from streamkit.sources.base import Skip, cause_of, is_skippable
 from streamkit.sources.chunks import Chunk, RowBatch, row_keys
 from streamkit.sources.files.listing import File, Listing, where
@@ -104,21 +104,11 @@ class ArrowSource(ColumnSource):
         super().__init__(request, splits, reader)
         if labels := class_labels(reader.values.columns):
             column = min(labels, key=lambda name: (name not in ("label", "labels"), "." in name))
-            self.metadata = {"classes": labels[column]}
+            self.metadata, self.kinds = {"classes": labels[column]}, {column: LABEL}
             self.notes = [
                 *self.notes,
                 f"The {len(labels[column]):,} classes are those of the column {column}.",
             ]
-
-    def continue_from(self, base: Index) -> None:
-        ours, theirs = self.metadata.get("classes"), base.metadata.get("classes")
-        if ours and theirs:
-            if not isinstance(theirs, list) or ours[: len(theirs)] != theirs[: len(ours)]:
-                raise ConfigError(
-                    "The dataset numbers its classes differently from these rows. Give their ClassLabel the "
-                    "dataset's `classes`, with any new ones at the end; or write a new dataset."
-                )
-            self.metadata = {"classes": max(ours, theirs, key=len)}
 
 
 def _rows_in(store: Store, file: File) -> ParquetRows | IpcRows:

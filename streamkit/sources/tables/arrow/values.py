@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from streamkit.mds.columns import JsonValue
-from streamkit.mds.images import ImageFile
+from streamkit.media.files import ImageFile
 from streamkit.sources.tables.arrow.columns import (
     Column,
     Path,

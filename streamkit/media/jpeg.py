@@ -1,4 +1,4 @@
-"""An ordinary JPEG's size. Pillow takes as long to open such a file as an upload does to store it."""
+"""An ordinary JPEG's header. Pillow takes as long to open such a file as an upload does to store it."""
 
 import struct
 
@@ -7,14 +7,15 @@ START, END = b"\xff\xd8\xff", b"\xff\xd9"
 _FRAMES, _SCAN, _QUANTISATION = {0xFFC0, 0xFFC1, 0xFFC2}, 0xFFDA, 0xFFDB
 # Huffman tables, restarts, comments and applications' data.
 _OTHERS = {0xFFC4, 0xFFDD, 0xFFFE, *range(0xFFE0, 0xFFF0)}
-_BEFORE_FRAME = _OTHERS | {_QUANTISATION}
+_EXIF = 0xFFE1
+_BEFORE_FRAME = _OTHERS - {_EXIF} | {_QUANTISATION}
 #: A segment's marker and length, and what a frame's goes on with: bits, height, width and bands.
 _segment = struct.Struct(">HHBHHB").unpack_from
 _SEGMENT_BYTES = 10
 
 
 def stated_size(data: bytes, start: int, end: int) -> tuple[int, int] | None:
-    """The width and height in the first frame of `data[start:end]`, or None if Pillow must find them."""
+    """The width and height of `data[start:end]`, or None if it may be turned, or Pillow must find them."""
     place = start + 2 if data.startswith(START, start) else end
     while place + _SEGMENT_BYTES <= end:
         marker, length, _, height, width, _ = _segment(data, place)
@@ -25,7 +26,7 @@ def stated_size(data: bytes, start: int, end: int) -> tuple[int, int] | None:
 
 
 def plain_size(data: bytes) -> tuple[int, int] | None:
-    """The same for a file whose whole header is as Pillow wants it. Any other, Pillow must judge."""
+    """The stored size of a file whose whole header is as Pillow wants it. Any other, Pillow must judge."""
     place, size = 2 if data.startswith(START) else len(data), None
     while place + _SEGMENT_BYTES <= len(data):
         marker, length, bits, height, width, bands = _segment(data, place)
@@ -42,3 +43,12 @@ def plain_size(data: bytes) -> tuple[int, int] | None:
             break
         place += 2 + length
     return None
+
+
+def with_orientation_1(data: bytes, orientation: int) -> bytes | None:
+    """The file with its EXIF `orientation` set to upright. None if the tag is not written as usual."""
+    start = data.find(b"Exif\0\0")
+    byte_order = "<" if data.startswith(b"II", start + 6) else ">"
+    entry = struct.Struct(f"{byte_order}HHIH").pack  # the tag, its type, how many values, and the value
+    head, old, tail = data.partition(entry(0x0112, 3, 1, orientation))
+    return head + entry(0x0112, 3, 1, 1) + tail if old else None

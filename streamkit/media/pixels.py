@@ -13,8 +13,9 @@ from PIL.ExifTags import Base as Tag
 from PIL.ImageFile import ImageFile
 
 from streamkit.errors import StreamkitWarning
-from streamkit.mds import tiff
-from streamkit.mds.codec import ImageError, check_pixel_bytes
+from streamkit.media import tiff
+from streamkit.media.errors import ImageError, check_pixel_bytes
+from streamkit.media.orientation import orientation_of, turned
 
 # Pillow would hand an EPS file to Ghostscript, which untrusted data must not reach.
 _REFUSED_FORMATS = {"EPS"}
@@ -88,10 +89,12 @@ def page_numbers(image: ImageFile, data: bytes) -> Sequence[int]:
     return numbers
 
 
-def colours(image: Image.Image) -> np.ndarray:
-    """One frame as (bands, height, width): uint8, unless it is deeper than 8 bits."""
-    if image.mode in ("P", "PA"):
-        warn("A palette image was turned into colours. If it holds class numbers, read it as a 'mask'.")
+def colours(image: Image.Image, indices: bool = False) -> np.ndarray:
+    """One frame as (bands, height, width): uint8, unless it is deeper than 8 bits.
+
+    With `indices`, a palette image gives the numbers that it stores, as a mask must.
+    """
+    if image.mode in ("P", "PA") and not indices:
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     elif image.mode == "CMYK" and image.format in ("JPEG", "MPO"):  # as in ImageNet, among RGB photos
         warn("A CMYK JPEG was turned into RGB. For its four inks, read it as 'pil'.")
@@ -138,12 +141,12 @@ def stored_values(image: Image.Image, data: bytes = b"") -> np.ndarray:
     return _bands_first(values)
 
 
-def read_pixels(data: bytes, as_stored: bool = False) -> np.ndarray:
-    """(bands, height, width), or with several pages (pages, bands, height, width)."""
+def read_pixels(data: bytes, as_stored: bool = False, indices: bool = False, turn: bool = True) -> np.ndarray:
+    """(bands, height, width), with an axis in front if there are several pages. `turn` makes it upright."""
     if (image := open_whole(data)) is None:
-        pages = _read_deep(data)
+        pages, orientation = _read_deep(data), 1 if tiff.is_tiff(data) else orientation_of(open_image(data))
     else:
-        pages, numbers = [], page_numbers(image, data)
+        pages, numbers, orientation = [], page_numbers(image, data), orientation_of(image)
         check_pixel_bytes(4 * image.width * image.height * len(numbers))
         for number in numbers:
             if number != image.tell():
@@ -152,7 +155,8 @@ def read_pixels(data: bytes, as_stored: bool = False) -> np.ndarray:
                 # Pillow gives only the first frame with a palette.
                 pages.append(colours(image.convert("RGBA" if image.has_transparency_data else "RGB")))
             else:
-                pages.append(stored_values(image, data) if as_stored else colours(image))
+                pages.append(stored_values(image, data) if as_stored else colours(image, indices))
+    pages = [turned(page, orientation if turn else 1) for page in pages]
     if len(pages) == 1:
         return pages[0]
     if len({(page.shape, page.dtype) for page in pages}) > 1:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL.ExifTags import Base as Tag
 
-from streamkit.mds.codec import ImageError, check_pixel_bytes
+from streamkit.media.errors import ImageError, check_pixel_bytes
 
 if TYPE_CHECKING:
     from PIL.TiffImagePlugin import ImageFileDirectory_v2

@@ -1,0 +1,93 @@
+"""What a dataset's columns mean: their kinds, and the names of its classes."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from streamkit.errors import ConfigError, DataError
+from streamkit.mds.classes import Classes, parse_classes
+from streamkit.mds.index import Index
+from streamkit.mds.kinds import (
+    CLASS_MASK,
+    DETECTION,
+    LABEL,
+    MASK,
+    PHOTO,
+    UNKNOWN,
+    Kind,
+    Kinds,
+    columns_of_kind,
+    kinds_of_arrays,
+    named_like_masks,
+    overruled,
+    parse_kinds,
+)
+
+#: A folder's class is in `label_` where its files have a `label` of their own.
+LABEL_COLUMNS = ("label_", "label", "labels")
+
+
+class Meaning(NamedTuple):
+    """As a writer decided it, and as the index keeps it."""
+
+    kinds: Kinds
+    classes: Classes
+
+    @property
+    def is_coco(self) -> bool:
+        """Whether `annotations` and `info`, if there are any, are as COCO, Pascal VOC and YOLO give them."""
+        return self.kinds.get("boxes") == DETECTION["boxes"]
+
+    @property
+    def numbered(self) -> list[str]:
+        """The columns that hold the numbers of classes."""
+        columns = [column for column, kind in self.kinds.items() if kind.is_numbered]
+        return [*columns, "annotations"] if columns and self.is_coco else columns
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        """For the index's metadata."""
+        classes = self.classes
+        notes = {
+            "kinds": {column: str(kind) for column, kind in self.kinds.items() if kind != UNKNOWN},
+            "classes": {str(n): name for n, name in classes.items()}
+            if isinstance(classes, dict)
+            else classes,
+        }
+        return {name: note for name, note in notes.items() if note}
+
+
+def meaning_of(index: Index, given: Kinds | None = None) -> Meaning:
+    """What a dataset's index says or shows, and the kinds that the user has `given`."""
+    index, classes = index.joined, parse_classes(index.metadata.get("classes"))
+    try:
+        stored = parse_kinds(index.metadata.get("kinds"))
+    except ConfigError as error:
+        raise DataError(f"The dataset's index is from a later streamkit; upgrade. {error}") from None
+    encodings = {field.name: field.type.encoding for field in index.schema.root.walk() if field.type}
+    images = {
+        column: name for column, name in encodings.items() if name.endswith(("jpeg", "png", "pil", "]"))
+    }
+    kinds = dict.fromkeys(images, UNKNOWN) | (stored or _shown(index, images, classes))
+    return Meaning(overruled(kinds, given or {}, encodings), classes)
+
+
+def _shown(index: Index, images: dict[str, str], classes: Classes) -> dict[str, Kind]:
+    """The kinds of a dataset whose writer stored none. `images` has the encoding of each such column."""
+    columns = index.schema.names
+    masks = [column for column in named_like_masks(images) if images[column] != "jpeg"]
+    others = [column for column in images if column not in masks]
+    photos = [column for column in others if images[column] == "jpeg" or len(others) == 1]
+    kinds = dict.fromkeys(photos, PHOTO) | dict.fromkeys(masks, MASK)
+    kinds |= kinds_of_arrays({column: shape or () for column, shape in (index.shapes or {}).items()}, ())
+    if {*DETECTION, "annotations", "info"} <= set(columns):
+        kinds |= DETECTION
+        if "difficult" in columns and "mask" in masks:  # Pascal VOC
+            kinds["mask"] = CLASS_MASK
+    elif classes and (labels := [column for column in LABEL_COLUMNS if column in columns]):
+        kinds[labels[0]] = LABEL
+    elif classes:
+        kinds |= dict.fromkeys(masks, CLASS_MASK)
+    if masks or "boxes" in kinds:
+        kinds |= dict.fromkeys(columns_of_kind(kinds, "photo"), Kind("photo", "unsettled"))
+    return kinds

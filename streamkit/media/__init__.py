@@ -1,0 +1,1 @@
+"""Image files, for reading and writing: their pixels, pages, orientation and size."""

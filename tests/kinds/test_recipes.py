@@ -1,0 +1,195 @@
+"""What transforms make of masks, boxes and pages, and how columns get their kinds."""
+
+import io
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageSequence
+from torchvision import transforms as v1
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+
+import streamkit as sk
+from streamkit.mds.index import Index
+from tests.kinds.test_classes import write
+from tests.kinds.test_shapes import files_of, saved, scene
+from tests.support.uploads import convert, picture, put, run
+
+
+def halves(mode="P", size=(64, 48)):
+    """A photo that is white where its mask is 15."""
+    photo, mask = Image.new("RGB", size), Image.new(mode, size)
+    photo.paste("white", (0, 0, 31, size[1]))
+    mask.paste(15, (0, 0, 31, size[1]))
+    if mode == "P":
+        mask.putpalette([value for n in range(256) for value in (192, 128, n)])
+    return {"image": photo, "mask": mask}
+
+
+def without_kinds(folder):
+    """As an earlier release wrote it."""
+    index = Index.parse((folder / "index.json").read_bytes(), "")
+    del index.metadata["kinds"]
+    (folder / "index.json").write_bytes(index.to_bytes())
+    return folder
+
+
+@pytest.mark.parametrize("mode", ["P", "L"])
+@pytest.mark.parametrize("library", [v1, v2])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_mask_follows_the_geometry_and_takes_no_colour(out, mode, library, workers):
+    scaling = [v1.ToTensor()] if library is v1 else [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
+    steps = [library.RandomApply([library.ColorJitter(0.1)]), library.RandomResizedCrop(40, scale=(0.5, 1))]
+    recipe = library.Compose(
+        [*steps, library.RandomHorizontalFlip(), *scaling, library.Normalize([0.5], [0.5])]
+    )
+    dataset = sk.StreamingDataset(write(out, [halves(mode)] * 12), transform={("image", "mask"): recipe})
+    (batch,) = sk.StreamingDataLoader(dataset, 12, num_workers=workers)
+    masks = batch["mask"].reshape(12, 40, 40)
+    assert masks.unique().tolist() == [0, 15] and len(masks.unique(dim=0)) > 6
+    assert ((batch["image"][:, 0] > 0) != (masks == 15)).float().mean((1, 2)).max() <= 1 / 40
+
+
+def test_a_v1_step_that_is_not_known_is_kept_from_the_mask(out):
+    write(out, [halves()])
+    with pytest.raises(sk.ConfigError, match="its step AutoAugment.*give that step to the photo alone"):
+        sk.StreamingDataset(out, transform={("image", "mask"): v1.Compose([v1.Resize(20), v1.AutoAugment()])})
+    transform = {("image", "mask"): v1.Resize(20), "image": v1.AutoAugment()}
+    assert np.unique(sk.StreamingDataset(out, transform=transform)[0]["mask"]).tolist() == [0, 15]
+
+
+def test_a_palette_mask_keeps_its_numbers_as_a_tensor_and_padded(out):
+    write(out, [halves(), halves(size=(40, 60))])
+    assert sk.StreamingDataset(out, decode_images="tensor")[0]["mask"].unique().tolist() == [0, 15]
+    (batch,) = sk.StreamingDataLoader(sk.StreamingDataset(out), 2, pad={"image": 0, "mask": 255})
+    assert batch["mask"].shape == (2, 1, 60, 64) and batch["mask"].unique().tolist() == [0, 15, 255]
+
+
+def objects(form="XYXY"):
+    boxes = tv_tensors.BoundingBoxes([[0, 0, 2, 4], [6, 0, 8, 4]], format=form, canvas_size=(4, 8))
+    target = {"boxes": boxes, "labels": torch.tensor([3, 5]), "area": torch.tensor([8.0, 9.0])}
+    masks = tv_tensors.Mask(torch.arange(2, dtype=torch.uint8).reshape(2, 1, 1).expand(2, 4, 8))
+    return tv_tensors.Image(torch.arange(32.0).reshape(1, 4, 8)), target | {"masks": masks}
+
+
+@pytest.mark.parametrize(
+    "how", [write, lambda out, samples: convert(samples, out), lambda out, s: convert(iter(s), out)]
+)
+def test_tv_tensors_come_back_as_what_they_were(out, how):
+    how(out, [objects()] * 2)
+    assert type(sk.StreamingDataset(out)[0][1]["boxes"]) is torch.Tensor
+    recipe = v2.Compose([v2.RandomHorizontalFlip(1), v2.Pad((0, 0, -4, 0)), v2.SanitizeBoundingBoxes()])
+    ((images, targets),) = sk.StreamingDataLoader(sk.StreamingDataset(out, transform=recipe), 2)
+    assert images[0, 0, 0].tolist() == [7, 6, 5, 4] and isinstance(targets["boxes"], list)
+    first = {name: values[0].tolist() for name, values in targets.items()}
+    assert first == {"boxes": [[0, 0, 2, 4]], "labels": [5], "area": [9], "masks": [[[1] * 4] * 4]}
+
+
+def test_boxes_that_cannot_stay_on_their_objects_are_refused(out):
+    with pytest.raises(sk.SampleError, match="holds boxes as xyxy, but these are xywh"):
+        write(out, [objects(), objects("XYWH")])
+    write(out, [objects()])
+    with pytest.raises(sk.ConfigError, match="v1 cannot move boxes"):
+        sk.StreamingDataset(out, transform={(0, "1.boxes"): v1.RandomHorizontalFlip()})
+    with pytest.raises(sk.ConfigError, match="without the photo"):
+        sk.StreamingDataset(out, columns=["1.boxes"], transform=v2.RandomHorizontalFlip())
+    first_box = v2.Lambda(lambda boxes: tv_tensors.wrap(boxes[:1], like=boxes), tv_tensors.BoundingBoxes)
+    with pytest.raises(sk.ConfigError, match="dropped boxes, and not their rows in 'area'"):
+        next(iter(sk.StreamingDataset(out, transform=first_box, on_error="skip")))
+
+
+def test_a_function_of_a_pair_must_keep_its_generator(out):
+    def noise(rng):
+        return lambda values: values + (rng or np.random.default_rng()).random()
+
+    write(out, [{"a": np.zeros(2), "b": np.zeros(2)}] * 3)
+    with pytest.raises(sk.ConfigError, match="Make the generator once"):
+        list(sk.StreamingDataset(out, transform={("a", "b"): noise(None)}))
+    samples = list(sk.StreamingDataset(out, transform={("a", "b"): noise(np.random.default_rng())}))
+    assert all(sample["a"][0] == sample["b"][0] > 0 for sample in samples)
+
+
+def test_pages_reach_a_transform_whole_or_it_is_refused(out):
+    pages, file = [Image.new("L", (8, 8), n) for n in range(3)], io.BytesIO()
+    pages[0].save(file, "TIFF", save_all=True, append_images=pages[1:])
+    dataset = sk.StreamingDataset(write(out, [{"scan": Image.open(file)}]))
+    for function in (v1.ToTensor(), np.asarray, v1.Compose([v1.Resize(4), v1.ToTensor()])):
+        with pytest.raises(sk.SampleError, match="several pages.*decode_images='tensor'"):
+            dataset.with_options(transform={"scan": function})[0]
+    with pytest.raises(ValueError, match="several pages"):
+        list(sk.StreamingDataLoader(dataset, pad=True))
+    assert dataset.with_options(decode_images="tensor")[0]["scan"].unique().tolist() == [0, 1, 2]
+    paged = dataset.with_options(
+        transform={"scan": lambda scan: [*map(np.array, ImageSequence.Iterator(scan))]}
+    )
+    assert np.unique(paged[0]["scan"]).tolist() == [0, 1, 2]
+
+
+def test_an_upload_says_what_it_guessed_and_can_be_overruled(src, out, tmp_path):
+    flat = saved(halves("L")["mask"], "PNG")
+    put(
+        src,
+        {
+            f"{name}/{n}.png": data
+            for n in range(4)
+            for name, data in {"images": picture(n, size=(64, 48)), "gt": flat}.items()
+        },
+    )
+    assert "Kinds: gt=mask, images=photo." in run("upload", src, out)
+    run("upload", src, tmp_path / "said", "--kind", "gt=Photo")
+    assert sk.StreamingDataset(tmp_path / "said").kinds == {"gt": "photo", "images": "photo"}
+    for kinds, message in [({"gt": "segments"}, "is not known"), ({"truth": "mask"}, "not among")]:
+        with pytest.raises(sk.ConfigError, match=message):
+            sk.StreamingDataset(out, kinds=kinds)
+
+
+def test_the_orientation_can_be_left_unapplied(src, out, tmp_path):
+    put(src, {"a.jpg": saved(Image.new("RGB", (12, 8)), "JPEG", 6)})
+    convert(src, out)
+    convert(src, tmp_path / "stored", kinds={"image": "photo:stored"})
+    convert(sk.StreamingDataset(out), tmp_path / "copy")
+    assert sk.StreamingDataset(out)[0]["image"].size == (8, 12)
+    assert sk.StreamingDataset(out, kinds={"image": "photo:stored"})[0]["image"].size == (12, 8)
+    assert sk.StreamingDataset(tmp_path / "stored")[0]["image"].size == (12, 8)
+    assert (
+        sk.StreamingDataset(tmp_path / "copy", decode_images="bytes")[0]["image"]
+        == (src / "a.jpg").read_bytes()
+    )
+
+
+@pytest.mark.parametrize("is_upright", [False, True])
+def test_an_earlier_releases_boxes_and_photos_agree(out, is_upright):
+    photo, _, boxes = scene(np.random.default_rng(0))
+    file = saved(photo.transpose(Image.Transpose.ROTATE_90) if is_upright else photo, "JPEG", 6)
+    coco = json.loads(files_of("coco", file, photo.size, None, boxes)["coco.json"])
+    sample = {"image": file, "boxes": np.float32(boxes), "labels": np.arange(3)}
+    sample |= {"annotations": coco["annotations"], "info": coco["images"][0]}
+    columns = {
+        "image": "jpeg",
+        "boxes": "ndarray",
+        "labels": "ndarray",
+        "annotations": "json",
+        "info": "json",
+    }
+    dataset = sk.StreamingDataset(
+        without_kinds(write(out, [sample], columns=columns, kinds={"labels": "label"}))
+    )
+    assert dataset.kinds == {"image": "photo", "boxes": "boxes", "labels": "label"}
+    (batch,) = sk.StreamingDataLoader(dataset.with_options(columns=["image", "boxes"]))
+    x, y, w, h = boxes[0]
+    for image in (dataset[0]["image"], batch["image"][0]):
+        assert np.asarray(image)[y : y + h, x : x + w, 0].mean() > 240
+
+
+def test_an_earlier_releases_palettes_are_masks_and_the_rest_can_be_said(out):
+    sample = halves()
+    without_kinds(write(out, [{"a": sample["image"], "b": sample["mask"], "c": halves("L")["mask"]}]))
+    got = sk.StreamingDataset(out, kinds={"c": "mask"}, transform={("a", "c"): v2.Resize(20)})[0]
+    assert got["c"].unique().tolist() == [0, 15]
+    got = sk.StreamingDataset(out, transform={("a", "b"): v2.Compose([v2.Resize(20), v2.ColorJitter(0.5)])})[
+        0
+    ]
+    assert got["b"].unique().tolist() == [0, 15]
+    assert sk.StreamingDataset(out, decode_images="tensor")[0]["b"].unique().tolist() == [0, 15]
