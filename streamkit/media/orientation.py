@@ -1,6 +1,5 @@
 """The EXIF orientation, with which a camera says how its stored pixels must be turned to stand upright."""
 
-import warnings
 from contextlib import suppress
 
 import numpy as np
@@ -25,7 +24,7 @@ _TURNS = {
 def orientation_of(image: Image.Image) -> int:
     """From 1 to 8. As in a viewer, a missing or damaged tag counts as 1. Pillow itself turns a TIFF."""
     if "exif" in image.info and image.format != "TIFF":
-        with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        with suppress(Exception):
             exif = Image.Exif()
             exif.load(image.info["exif"])
             if exif.get(Tag.Orientation) in _TURNS:
