@@ -9,14 +9,15 @@ import numpy as np
 
 from streamkit.errors import ConfigError
 from streamkit.mds.columns import JsonValue
-from streamkit.mds.outlines import box_around
+from streamkit.media.outlines import box_around
 from streamkit.quoting import flag
 from streamkit.sources.accounting import check_left_out_tables
 from streamkit.sources.base import Source
-from streamkit.sources.detection.boxes import BoxReader, BoxSource, plain_id
+from streamkit.sources.detection.boxes import BOX_KINDS, RAGGED, BoxReader, plain_id
 from streamkit.sources.documents.document import Document
 from streamkit.sources.documents.paths import WrittenPath
 from streamkit.sources.documents.records import Record, add_records
+from streamkit.sources.files.listed import ListedSource
 from streamkit.sources.files.listing import Listing
 from streamkit.sources.files.names import base_name, common_folder, extension
 from streamkit.sources.request import MOST_DOCUMENTS, SourceRequest
@@ -52,8 +53,10 @@ def _looks_like_coco(document: Document) -> bool:
     return not document.format and not document.words().isdisjoint(("images", "annotations", "licenses"))
 
 
-class CocoSource(BoxSource):
+class CocoSource(ListedSource):
     """The images of one COCO file, or of one for each split."""
+
+    kinds, ragged = BOX_KINDS, RAGGED
 
     def __init__(self, request: SourceRequest, parsed: Mapping[Document, dict[str, Any]]) -> None:
         listing = request.listing

@@ -9,11 +9,13 @@ from itertools import islice, takewhile
 from typing import Any
 
 from streamkit.errors import ConfigError, SampleError
-from streamkit.mds.pixels import open_image
+from streamkit.media.orientation import upright_size
+from streamkit.media.pixels import open_image
 from streamkit.sources.base import Skip, Source, cause_of
-from streamkit.sources.detection.boxes import SIDEWAYS, BoxReader, BoxSource, box_columns, orientation_of
+from streamkit.sources.detection.boxes import BOX_KINDS, RAGGED, BoxReader, box_columns
 from streamkit.sources.detection.yolo_files import YoloConfig, parse_config, parse_labels
 from streamkit.sources.documents.document import Document
+from streamkit.sources.files.listed import ListedSource
 from streamkit.sources.files.listing import where
 from streamkit.sources.files.names import bare_name, extension, is_paperwork, printable, split_in
 from streamkit.sources.files.source import FileSample
@@ -78,9 +80,8 @@ class YoloReader(BoxReader):
             return built
         file = sample.files["image"]
         try:
-            opened = open_image(image)
             # Ultralytics turns an image upright before it looks at the labels.
-            width, height = opened.size[::-1] if orientation_of(opened) in SIDEWAYS else opened.size
+            width, height = upright_size(open_image(image))
             file = sample.files.get("labels", file)
             annotations = parse_labels(built.pop("labels"), (width, height), self.ids, self.keypoints)
         except (OSError, ValueError) as error:
@@ -89,8 +90,10 @@ class YoloReader(BoxReader):
         return built | box_columns(annotations, info)
 
 
-class YoloSource(BoxSource):
+class YoloSource(ListedSource):
     """The images of each split that a YAML file names. One without a label file is a background."""
+
+    kinds, ragged = BOX_KINDS, RAGGED
 
     def __init__(self, request: SourceRequest, document: Document, config: YoloConfig) -> None:
         listing = request.listing

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from streamkit.mds.codec import ImageError
 from streamkit.mds.columns import JsonValue
-from streamkit.mds.images import ImageFile, check_file
+from streamkit.media.errors import ImageError
+from streamkit.media.files import ImageFile, check_file
 from streamkit.sources.files.tensors import decode_tensors
 from streamkit.sources.files.text import decode_text
 from streamkit.sources.limits import check_growth, check_sample

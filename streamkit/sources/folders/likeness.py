@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from streamkit.mds.pixels import open_image
+from streamkit.media.pixels import open_image
 from streamkit.sources.files import values
 from streamkit.sources.files.fetch import read_file
 from streamkit.sources.files.listing import Listing

@@ -1,6 +1,5 @@
 """The objects of Hugging Face's `datasets`, read as Arrow so that no image is decoded."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
-from streamkit.errors import StreamkitWarning
+from streamkit.errors import ConfigError
 from streamkit.sources.chunks import Chunk, ChunkedSource
 from streamkit.sources.files.names import text_hash
 from streamkit.sources.files.scratch import ScratchFile
@@ -16,7 +15,7 @@ from streamkit.sources.objects.iterables import drain, note_on_dry_run
 from streamkit.sources.request import SourceRequest
 from streamkit.sources.tables.arrow.columns import Column, array_columns, columns_of, common_columns
 from streamkit.sources.tables.arrow.files import RUN_BYTES, in_pieces
-from streamkit.sources.tables.arrow.source import ArrowReader, ArrowSource
+from streamkit.sources.tables.arrow.source import ArrowReader, with_classes
 from streamkit.sources.tables.arrow.values import ArrowValues, ItemShapes, survey
 from streamkit.sources.tables.rows import RowFiles, different_columns
 
@@ -84,7 +83,7 @@ def dataset_source(request: SourceRequest, datasets: Mapping[str, Any]) -> Chunk
             for batch in table.combine_chunks().to_batches():
                 survey(batch, values.columns, values.shapes)
     reader = DatasetReader({name: dataset.with_format("arrow") for name, dataset in datasets.items()}, values)
-    return files.source(request, reader, ArrowSource)
+    return with_classes(files.source(request, reader), values.columns)
 
 
 def streamed_source(request: SourceRequest, datasets: Mapping[str, Any]) -> ChunkedSource:
@@ -99,11 +98,9 @@ def _tables(dataset: Any) -> Iterator[pa.Table]:
         yield from dataset.with_format("arrow").iter(_STREAMED_ROWS)
         return
     if any(map(require_decoding, dataset.features.values())):
-        warnings.warn(
+        raise ConfigError(
             "After `filter` or `map`, a streaming dataset decodes its images and sounds and encodes them "
-            "again, which costs a JPEG some quality. To keep their bytes, call `decode(False)` first.",
-            StreamkitWarning,
-            stacklevel=2,
+            "again, which costs a JPEG some quality. To keep their bytes, call `decode(False)` first."
         )
     # After `filter` or `map`, it guesses each row's types, and cannot join one with a None to the next.
     rows = dataset.with_format("arrow").iter(1)
@@ -135,6 +132,6 @@ def spooled_source(
             first += len(table)
     if divide:
         files.divide(reader)
-    source = files.source(request, reader, ArrowSource)
+    source = with_classes(files.source(request, reader), values.columns)
     source.is_private, source.notes = True, [*source.notes, *note_on_dry_run(request, source)]
     return source

@@ -105,10 +105,8 @@ class RowFiles:
                 reason = f"{reader.describe_row(chunk.name, row)}: {NO_SPLIT}."
                 self.broken[""].append(Skip(row_key(chunk.name, row), reason))
 
-    def source(
-        self, request: SourceRequest, reader: KeyedReader, kind: Callable[..., ChunkedSource] = ChunkedSource
-    ) -> ChunkedSource:
-        source = kind(dict(sorted(self.chunks.items())), reader)
+    def source(self, request: SourceRequest, reader: KeyedReader) -> ChunkedSource:
+        source = ChunkedSource(dict(sorted(self.chunks.items())), reader)
         source.example, source.broken = reader.sample("", 0, reader.example), self.broken
         source.reads = len(source.chunks)
         if len(request.shares) > 1 and isinstance(reader.example.get("key"), str):

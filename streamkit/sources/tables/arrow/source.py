@@ -1,7 +1,7 @@
 """Rows that come as Arrow batches, from Parquet and Arrow files or from anywhere else."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, repeat
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from streamkit.errors import ConfigError, SampleError
-from streamkit.mds.index import Index
+from streamkit.errors import SampleError
+from streamkit.mds.kinds import LABEL
 from streamkit.sources.base import is_skippable, reading
 from streamkit.sources.chunks import Chunk, ChunkedSource, RowBatch, as_rows, row_keys
 from streamkit.sources.documents.document import Document
@@ -97,28 +97,13 @@ def _taken(batch: pa.RecordBatch, rows: np.ndarray) -> pa.RecordBatch:
         return pa.concat_batches([batch.slice(0, 0), *(batch.slice(row, 1) for row in rows.tolist())])
 
 
-class ArrowSource(ChunkedSource):
-    """Rows with Arrow's types, and the classes that a `ClassLabel` among them names."""
-
-    def __init__(self, splits: Mapping[str, Sequence[Chunk]], reader: ArrowReader) -> None:
-        super().__init__(splits, reader)
-        if labels := class_labels(reader.values.columns):
-            column = min(labels, key=lambda name: (name not in ("label", "labels"), "." in name))
-            self.metadata = {"classes": labels[column]}
-            self.notes = [
-                *self.notes,
-                f"The {len(labels[column]):,} classes are those of the column {column}.",
-            ]
-
-    def continue_from(self, base: Index) -> None:
-        ours, theirs = self.metadata.get("classes"), base.metadata.get("classes")
-        if ours and theirs:
-            if not isinstance(theirs, list) or ours[: len(theirs)] != theirs[: len(ours)]:
-                raise ConfigError(
-                    "The dataset numbers its classes differently from these rows. Give their ClassLabel the "
-                    "dataset's `classes`, with any new ones at the end; or write a new dataset."
-                )
-            self.metadata = {"classes": max(ours, theirs, key=len)}
+def with_classes(source: ChunkedSource, columns: Sequence[Column]) -> ChunkedSource:
+    """`source`, with the classes that a `ClassLabel` among its columns names."""
+    if labels := class_labels(columns):
+        column = min(labels, key=lambda name: (name not in ("label", "labels"), "." in name))
+        source.metadata, source.kinds = {"classes": labels[column]}, {column: LABEL}
+        source.notes = [f"The {len(labels[column]):,} classes are those of the column {column}."]
+    return source
 
 
 class ArrowFileReader(ArrowReader):
@@ -167,7 +152,7 @@ def arrow_source(request: SourceRequest, tables: Sequence[Document], splits: Seq
         files.add(table, split, outline.runs, fields | outline.ranges)
     reader = ArrowFileReader(store, ArrowValues(columns, shapes, request.raw))
     files.divide(reader)
-    return files.source(request, reader, ArrowSource)
+    return with_classes(files.source(request, reader), columns)
 
 
 def values_by_column(columns: Sequence[Column], batches: Sequence[pa.RecordBatch]) -> dict[str, list[Any]]:
