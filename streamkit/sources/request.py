@@ -109,7 +109,8 @@ class SourceRequest:
             return []
         files = sorted(map(own.file, range(len(own))))
         found = [Document(own.store, file, self._around[1] + file.name, self.encoding) for file in files]
-        return found if len(found) == 1 or found[0].format or split_in(found[0].name) else []
+        lists_samples = not self.rows and (len(found) == 1 or split_in(found[0].name))
+        return found if lists_samples or found[0].format else []
 
     @cached_property
     def listing(self) -> Listing:

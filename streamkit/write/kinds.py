@@ -29,8 +29,8 @@ from streamkit.mds.kinds import (
 )
 from streamkit.mds.meaning import LABEL_COLUMNS, Meaning, meaning_of
 from streamkit.media.files import ImageFile, original_bytes
+from streamkit.media.masks import looks_like_mask
 from streamkit.media.pixels import open_whole
-from streamkit.sources.folders.likeness import looks_like_mask
 
 _VALUES_JUDGED = 8
 _TV_KINDS = {"Image": PHOTO, "Mask": MASK, "BoundingBoxes": Kind("boxes")}

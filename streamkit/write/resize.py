@@ -20,6 +20,7 @@ from streamkit.mds.meaning import Meaning
 from streamkit.media.files import ImageFile, is_one_frame, original_bytes
 from streamkit.media.orientation import SIDEWAYS, orientation_of
 from streamkit.media.pixels import open_image
+from streamkit.quoting import flag
 from streamkit.sources.base import cause_of
 from streamkit.write.coco_scaling import centres, scaled_annotations
 
@@ -102,17 +103,18 @@ class Resizer:
             for other in sorted(row.keys() - self.rules.keys() - given.keys() - {*scaled}):
                 value = getattr(row[other], "value", row[other])
                 if other in columns_of_kind(kinds, "photo") and size_of(value) == before:
+                    both = flag("--resize", f"{other}={self.rules[column].side}")
                     raise ConfigError(
                         f"{other} has the size of {column}, so their pixels may belong together. To shrink "
-                        f"both, add `--resize {other}={self.rules[column].side}`; to leave it as it is, "
-                        f"`--kind {other}=photo`."
+                        f"both, add `{both}`; to leave it as it is, `{flag('--kind', f'{other}=photo')}`."
                     )
                 keys = re.findall(r"'(\w+)':", repr(value)) if isinstance(value, list | dict) else ()
                 if other not in kinds and _COORDINATES.search(" ".join([other, *keys])):
+                    boxes, neither = (flag("--kind", f"{other}={kind}") for kind in ("boxes:xyxy", "none"))
                     raise ConfigError(
                         f"{other} may hold places in {column}, which `--resize` would leave behind. If each "
-                        f"row of it is a box, add `--kind {other}=boxes:xyxy` or `boxes:xywh`; if it does "
-                        f"not count pixels, `--kind {other}=none`. Otherwise leave out `--resize`."
+                        f"row of it is a box, add `{boxes}` or `boxes:xywh`; if it does not count pixels, "
+                        f"`{neither}`. Otherwise leave out `--resize`."
                     )
 
     @property
@@ -133,7 +135,7 @@ class Resizer:
         theirs = base.metadata.get("resize", {})
         compared = (theirs.keys() | self.rules.keys()) - set(self._followers)
         if any(theirs.get(column) != self.recorded.get(column) for column in compared):
-            flags = " ".join(f"--resize {column}={rule}" for column, rule in theirs.items())
+            flags = " ".join(flag("--resize", f"{column}={rule}") for column, rule in theirs.items())
             raise ConfigError(
                 f"{url} was written with {flags or 'no --resize'}. Append with the same, or write a new "
                 "dataset."

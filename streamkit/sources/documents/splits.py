@@ -60,7 +60,7 @@ def check_split_names(names: Iterable[str], place: str) -> None:
     for name in names:
         as_long = [usual for usual in SPLIT_NAMES if abs(len(usual) - len(name)) <= 1]
         meant = get_close_matches(name.lower(), as_long, 1, 0.66 if len(name) < 6 else 0.8)
-        if meant and not split_in(name):
+        if meant and len(name) > 2 and not split_in(name):
             raise ConfigError(
                 f"The split {name!r} in {place} looks like a slip for {meant[0]!r}. Mend it; or, if it is a "
                 f"split of its own, rename it to {name}_set."

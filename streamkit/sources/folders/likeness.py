@@ -1,11 +1,9 @@
-"""What contents say where names leave a doubt: whether an image is a mask, or files belong together."""
+"""What contents say where names leave a doubt: whether files belong together."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-from PIL import Image
-
+from streamkit.media.masks import looks_like_mask
 from streamkit.media.pixels import open_image
 from streamkit.sources.files import values
 from streamkit.sources.files.fetch import read_file
@@ -14,8 +12,6 @@ from streamkit.sources.files.names import extension
 from streamkit.sources.folders.columns import part_hints
 from streamkit.units import MB
 
-#: A mask has few values, or else (instance ids) nearly all of its pixels equal the next one.
-_FEW_VALUES, _MOSTLY_FLAT = 64, 0.8
 _MOST_CHANNELS = 4
 _LARGEST = 32 * MB
 
@@ -26,15 +22,6 @@ class Traits(NamedTuple):
     size: tuple[int, ...]
     kind: str
     is_mask: bool
-
-
-def looks_like_mask(image: Image.Image) -> bool:
-    if image.mode in ("P", "PA", "1"):
-        return True
-    pixels = np.atleast_3d(np.asarray(image))
-    rows = pixels[:: -(-len(pixels) // 32)]
-    flat = (rows[:, 1:] == rows[:, :-1]).all(axis=2).sum() >= _MOSTLY_FLAT * rows[:, 1:, 0].size
-    return bool(flat) or len(np.unique(rows.reshape(-1, rows.shape[2]), axis=0)) <= _FEW_VALUES
 
 
 def look_like_parts(listing: Listing, columns: Mapping[str, Sequence[int]]) -> bool:

@@ -74,7 +74,7 @@ def refuse_by_name(request: SourceRequest) -> None:
 def check_whole_files(request: SourceRequest, source: FileSource, may_be_many: bool) -> None:
     """Look into a few samples, to see that their files are one sample each."""
     listing = request.listing
-    indices = sorted({int(index) for own in source.splits.values() for index in (*own[:2], *own[-1:])})
+    indices = [index for own in source.splits.values() for index in own[:3].tolist()]
     files = [source.sample(index).files for index in indices]
     largest = source.sample(int(source.weights.argmax())).files.values()
     are_arrays = all(extension(file.name) in ARRAYS for file in largest)

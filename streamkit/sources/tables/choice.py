@@ -21,7 +21,7 @@ from streamkit.sources.files.names import (
     natural,
     split_in,
 )
-from streamkit.sources.files.values import ARRAYS, KNOWN, is_media
+from streamkit.sources.files.values import ARRAYS, HDF5, KNOWN, is_media
 from streamkit.sources.question import Question
 from streamkit.sources.request import MOST_DOCUMENTS, SourceRequest
 from streamkit.sources.tables.json_lines import json_source
@@ -46,7 +46,8 @@ def open_tables(request: SourceRequest) -> Source | None:
     """The tables that the user gave, or those that are nearly all that the source holds."""
     if request.columns or (request.rows is False and not request.table):
         return None
-    tables = request.chosen or _main_tables(request)
+    cuts_arrays = request.rows and not request.chosen and request.files(*ARRAYS, *HDF5)
+    tables = [] if cuts_arrays else request.chosen or _main_tables(request)
     if not tables or not (request.table or tables[0].format):
         return None
     if tables[0].format not in (SHEET, "") and not _names_files(request, tables):

@@ -76,8 +76,8 @@ def read_rows(text: str, url: str, names_file: NamesFile, literal: bool) -> tupl
     separator = stated[1] if stated else _separator(text[:_SAMPLE], names_file)
     for number, line in enumerate(text.split("\n"), 1):
         check_line(number, len(line))
-        check_columns(line.count(separator) * ('"' not in line))
     rows, strays = _quoted_rows(text, separator)
+    check_columns(max((len(cells) for _, cells in rows), default=0))
     swallowing = _swallowing(text, rows, separator, names_file)
     if separator == "\t" and (
         literal or strays or swallowing
