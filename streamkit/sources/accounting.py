@@ -62,7 +62,9 @@ def about_samples(documents: Sequence[Document], listing: Listing) -> list[Docum
     """Those among whose words are many of the other files' names. They need not be sound tables."""
     words = {document: _words(document) for document in documents}
     wanted, named, count = set().union(*words.values()), set(), 0
-    for name in listing if wanted else ():
+    if not wanted:
+        return []
+    for name in listing:
         if not TABLE_NAME.search(name):
             named |= wanted & {base_name(name), bare_name(name)}
             count += 1
@@ -90,8 +92,9 @@ def check_left_out_tables(request: SourceRequest, as_found: str) -> None:
     listing = request.listing
     texts = [n for n in listing.unused if TABLE_NAME.search(listing[n]) or listing[n].endswith(".txt")]
     documents = [one for one in request.documents(texts)[:MOST_DOCUMENTS] if not _CHECKSUMS.search(one.name)]
-    for document in documents if len(listing) <= MOST_DOCUMENTS else ():
-        if document.format and document.start(MB).count(b"\n") > 10 * len(listing):
+    has_few_files = len(listing) <= MOST_DOCUMENTS
+    for document in documents:
+        if has_few_files and document.format and document.start(MB).count(b"\n") > 10 * len(listing):
             raise Question(
                 f"{document.url} has far more rows than there are files beside it, so it may be the data.",
                 {"For its rows": f"{flag('--table', document.name)} --rows", "For the other files": as_found},

@@ -51,10 +51,7 @@ def guess_layout(
     """
     survey = Survey(names, place, in_shards)
     pairing = find_partners(survey, rows)
-    is_sure = pairing and pairing.verdict(rows) is Verdict.PARTS
-    if pairing and not (
-        is_sure and (rows or not pairing.may_be_classes or look_like_parts(pairing.examples))
-    ):
+    if pairing and not _are_surely_parts(pairing, rows, look_like_parts):
         _ask_about_parts(survey, pairing)
         pairing = None
     layout = with_rare_partners(pairing.survey if pairing else survey, pairing)
@@ -64,17 +61,24 @@ def guess_layout(
             f"In {place}, the files with one id come in like sets ({', '.join(layout.patterns)}).",
             {"For a sample per set": fewer.flags, "For one sample with them all": layout.flags},
         )
-    for split in layout.splits.values() if pairing else [None]:
-        if split is None:
-            ask_about_parted_files(survey, layout)
-        elif split.has_column.sum() == 1:  # it may name its parts in another way than the rest do
+    if len(layout.patterns) == 1:
+        ask_about_parted_files(survey, layout)
+    for split in layout.splits.values():
+        if len(layout.patterns) > 1 and split.has_column.sum() == 1:  # it may name its parts in another way
             own = [names[number] for number in split.files[split.files != MISSING].tolist()]
             ask_about_parted_files(Survey(own, place, in_shards), layout)
     ask_about_merged_splits(survey, layout)
     return layout
 
 
+def _are_surely_parts(pairing: Pairing, rows: bool, look_like_parts: Callable[..., bool]) -> bool:
+    if pairing.verdict(rows) is not Verdict.PARTS:
+        return False
+    return rows or not pairing.may_be_classes or look_like_parts(pairing.examples)
+
+
 def _ask_about_parts(survey: Survey, pairing: Pairing) -> None:
+    """Raises a `Question`, unless these are only views or copies of the pictures in class folders."""
     readings = {"For parts": pairing.layout.flags}
     if fewer := with_repeats_as_samples(survey.names, pairing.layout):
         readings[f"For the parts {', '.join(fewer.patterns)}"] = fewer.flags

@@ -3,6 +3,7 @@
 import os
 import re
 from collections import Counter, defaultdict
+from dataclasses import replace
 
 from streamkit.sources.files.names import extension, loosely
 from streamkit.sources.folders.columns import (
@@ -84,7 +85,8 @@ def with_rare_partners(survey: Survey, pairing: Pairing | None) -> Layout | None
     """A few label files among many images mean that labels are missing, not that those few are strays."""
     left_out = (survey.names[number] for number in pairing.layout.unmatched) if pairing else survey.names
     cuts = survey.cut(some_of(left_out))
-    for rule in [pairing.rule] if pairing else COMMON_RULES:
+    rules = [pairing.rule] if pairing else COMMON_RULES
+    for rule in rules:
         usual = survey.patterns(rule)
         files = survey.by_pattern(cuts, rule) if pairing or len(usual) == 1 else {}
         for pattern in sorted(files.keys() - usual.keys(), key=lambda one: (-len(files[one]), one))[:_FEW]:
@@ -93,7 +95,7 @@ def with_rare_partners(survey: Survey, pairing: Pairing | None) -> Layout | None
             if _may_be_column(columns, len(files[pattern]), rule):
                 trial = Pairing(survey, rule, columns, survey.names)
                 if trial.samples >= 0.8 * len(files[pattern]) and not trial.layout.clashes:
-                    return trial.layout
+                    return replace(trial.layout, tentative=True)
     return None
 
 

@@ -62,7 +62,7 @@ class Pairing:
         self.complete = self.samples = 0
         #: The files outside their split's fullest column that have a partner in it.
         self.joined = 0
-        self._others, self._counts = 0, np.zeros(len(columns), int)
+        self._others = 0
         for split in self.layout.splits.values():
             present = split.files != MISSING
             counts, whole = present.sum(axis=0), int(split.whole.sum())
@@ -70,7 +70,6 @@ class Pairing:
             self.samples += whole if split.has_column.all() else 0
             self.joined += present[present[:, counts.argmax()]].sum() - counts.max()
             self._others += counts.sum() - counts.max()
-            self._counts += counts
         self.merges_splits = survey.merges_splits(self.layout)
         self.explains_all = self.complete > 0.99 * self._total and not self.merges_splits
         examples = [names[split.files.max()] for split in self.layout.splits.values()]
@@ -85,9 +84,9 @@ class Pairing:
             return True
         if self.complete < other.complete:
             return False
-        if self.merges_splits < other.merges_splits or self.complete > other.complete * (
-            1 if self.rule.common == other.rule.common else 1.1
-        ):
+        # An uncommon rule must do clearly better than a common one.
+        margin = 1 if self.rule.common == other.rule.common else 1.1
+        if self.complete > margin * other.complete or (other.merges_splits and not self.merges_splits):
             # With more columns, it may have joined the equal numbers of different scenes.
             return extra_columns <= 0 or self.rule.common or self.is_named
         ours, theirs = (pairing.verdict(rows) is Verdict.PARTS for pairing in (self, other))
@@ -96,12 +95,8 @@ class Pairing:
     def is_plausible(self, rows: bool) -> bool:
         named = self.is_named and not self.rule.is_folder_per_sample
         parts_for_splits = any(map(part_hints, self.layout.splits))  # such as `ground_truth/`
-        if (
-            self.layout.clashes
-            or self._invents_splits
-            or parts_for_splits
-            or self._matched < 0.8 * self._total
-        ):
+        covers_the_source = self._matched >= 0.8 * self._total
+        if self.layout.clashes or self._invents_splits or parts_for_splits or not covers_the_source:
             return False
         if self.verdict(rows) is Verdict.CHANCE and not self.rule.common:
             return False

@@ -156,7 +156,8 @@ def side_files(names: Sequence[str]) -> set[str]:
     (depth, usual, _), most = max(kinds.items(), key=lambda item: item[1] * (1 + is_media(f".{item[0][1]}")))
     rare = {kind for kind, count in kinds.items() if 2 * count <= most and kind[1] != usual}
     side = set()
-    for name in names if rare else ():
+    suspects = names if rare else ()
+    for name in suspects:
         level, _, is_numbered = kind = _kind_of(name)
         # A few with one name in numbered folders, as `7/notes.txt`, are parts that the others lack.
         is_odd = not is_numbered and kinds[kind] <= (1 if _DIGIT.search(name) else _FEW_FILES)

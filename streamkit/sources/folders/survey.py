@@ -64,9 +64,11 @@ class Survey:
         cut_splits: bool = True,
     ) -> None:
         self.names, self.place, self.in_shards = names, place, in_shards
-        sample = list(sample) or some_of(names)
-        side = side_files(sample)
-        self.sample = [name for name in sample if name not in side] or sample
+        side = set()
+        if not sample:
+            sample = some_of(names)
+            side = side_files(sample)
+        self.sample = [name for name in sample if name not in side] or list(sample)
         #: How many of the names are known to be in no sample.
         self.side_count = len(sample) - len(self.sample)
         self._patterns: dict[tuple[LayoutRule, int], dict[str, set[str]]] = {}

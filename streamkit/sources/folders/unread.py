@@ -96,7 +96,9 @@ def check_whole_files(request: SourceRequest, source: FileSource, may_be_many: b
             f"The arrays in {listing.url} share their first axis ({listed}), so a file may hold many samples."
         )
         raise Question(doubt, _ROWS_OR_NOT)
-    for own, sample in samples if may_be_many else ():
+    if not may_be_many:
+        return
+    for own, sample in samples:
         for column, file in own.items():
             is_suspect = (is_lone and _may_be_a_piece(listing, file)) or alone or is_counted_piece(file.name)
             value = sample.get(column, sample)  # a file's dict is spread over the columns

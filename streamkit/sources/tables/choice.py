@@ -78,7 +78,9 @@ def _main_tables(request: SourceRequest) -> list[Document]:
     for document in documents:
         # Among many JSON files the first speaks for all, which spares reading each.
         like = extension(document.name) if len(documents) > MOST_DOCUMENTS else document.name
-        by_format[known[like] if like in known else known.setdefault(like, document.format)].append(document)
+        if like not in known:
+            known[like] = document.format
+        by_format[known[like]].append(document)
     others += [document.file for document in by_format.pop("", [])]
     if not by_format:
         return []
@@ -126,10 +128,10 @@ def _names_files(request: SourceRequest, tables: Sequence[Document]) -> bool:
     if request.rows or len(tables) > MOST_DOCUMENTS:
         return False
     with suppress(SampleError):  # reading its rows says what is wrong, or skips it
-        if first.is_columnar and request.named:  # listing all that lies around it could take long
-            if not media_columns(read_table(first, most=_HEAD_ROWS)):
-                return False
-        elif first.is_columnar and all(TABLE_NAME.search(n) or _goes_along(n) for n in request.listing):
+        # Listing and indexing all that lies around such a file could take long.
+        if first.is_columnar and request.named and not media_columns(read_table(first, most=_HEAD_ROWS)):
+            return False
+        if first.is_columnar and all(TABLE_NAME.search(n) or _goes_along(n) for n in request.listing):
             return False
         head, paths = read_listed(request, first, _HEAD_ROWS)
         if not paths and not first.is_columnar:

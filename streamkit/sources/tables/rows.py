@@ -101,7 +101,8 @@ class RowFiles:
             if name:
                 size = chunk.size * len(rows) // chunk.rows
                 self.chunks[name].append(chunk._replace(rows=len(rows), size=size, mask=mask.tobytes()))
-            for row in [] if name else (rows + chunk.first).tolist():
+                continue
+            for row in (rows + chunk.first).tolist():
                 reason = f"{reader.describe_row(chunk.name, row)}: {NO_SPLIT}."
                 self.broken[""].append(Skip(row_key(chunk.name, row), reason))
 
