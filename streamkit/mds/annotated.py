@@ -1,19 +1,21 @@
 """Which way up a photo was annotated. One that was annotated as it is stored loses its orientation tag."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from PIL import Image
 
 from streamkit.errors import SampleError
-from streamkit.mds.arrays import is_tensor
-from streamkit.mds.kinds import Kinds, columns_of_kind
+from streamkit.mds.decoder import Decoder
+from streamkit.mds.kinds import Kinds, columns_of_kind, named_like_places, plane_of
 from streamkit.media.files import ImageFile, file_of, untagged
 from streamkit.media.orientation import orientation_of
 from streamkit.media.size import image_size
+from streamkit.stores.base import Buffer
 
 #: Width and height.
 Size = tuple[int, int]
+_HEADER = 4096  # bytes
 
 
 def size_of(value: Any) -> Size | None:
@@ -24,10 +26,12 @@ def size_of(value: Any) -> Size | None:
     if isinstance(value, Image.Image):
         return value.size
     shape: tuple[int, ...] = getattr(value, "shape", ())
-    if len(shape) < 2:
-        return None
-    bands_last = len(shape) == 3 and shape[2] <= 4 and not is_tensor(value)
-    return (shape[1], shape[0]) if bands_last else (shape[-1], shape[-2])
+    return (plane_of(shape)[1], plane_of(shape)[0]) if len(shape) > 1 else None
+
+
+def states_sizes(columns: Collection[str]) -> bool:
+    """Whether they are those of a table with places in its photos, and with the size that those count in."""
+    return {"width", "height"} <= set(columns) and bool(named_like_places(columns))
 
 
 def _as_file_if_tagged(value: Any) -> Any:
@@ -58,21 +62,27 @@ def _stated_size(values: Mapping[str, Any], kinds: Kinds, photo: str) -> Size | 
 
 
 def settled(values: Mapping[str, Any], kinds: Kinds, label: str) -> dict[str, Any]:
-    """Those of a sample's images, by column, that must not be turned. Refuses boxes for another size."""
+    """Those of a sample's images, by column, that must not be turned.
+
+    With a `label` for the message, it refuses boxes and masks that were drawn on an image of another size.
+    """
     photos, masks = columns_of_kind(kinds, "photo"), columns_of_kind(kinds, "mask")
     changed = {column: _untagged(values.get(column)) for column in photos if kinds[column].detail == "stored"}
+    in_a_table = states_sizes(values) and (values["width"], values["height"])
     for photo in photos:
         stated, value = _stated_size(values, kinds, photo), changed.get(photo, values.get(photo))
-        if not (stated or masks) or not (size := size_of(value)):
+        if not (stated or masks or in_a_table) or not (size := size_of(value)):
             continue
         swapped = size[1], size[0]
         crosswise = [mask for mask in masks if size_of(values.get(mask)) == swapped != size]
         # A mask that fits once its own tag is gone was only saved with its photo's.
-        is_as_stored = any(size_of(_untagged(values[mask])) == swapped for mask in crosswise)
+        is_as_stored = in_a_table == swapped or any(
+            size_of(_untagged(values[mask])) == swapped for mask in crosswise
+        )
         drawn_on = stated or (swapped if is_as_stored else size)
         if drawn_on != size and size_of(as_stored := _untagged(value)) == drawn_on:
             changed[photo], size = as_stored, drawn_on
-        if stated and stated != size:
+        if label and stated and stated != size:
             raise SampleError(
                 f"{label} has an image of {size[0]}x{size[1]}, but was annotated as {stated[0]}x{stated[1]}. "
                 "Scale the image to that size, or the boxes and the stated size to the image's."
@@ -80,4 +90,29 @@ def settled(values: Mapping[str, Any], kinds: Kinds, label: str) -> dict[str, An
         for mask in masks:
             if size_of(values.get(mask)) == (size[1], size[0]) != size:
                 changed[mask] = _untagged(values[mask])
+            width, height = size_of(changed.get(mask, values.get(mask))) or size
+            # A mask may be stored smaller than its photo, as a map of depths often is.
+            if label and len(photos) == 1 and abs(width * size[1] / size[0] - height) > 1 + height / 50:
+                raise SampleError(
+                    f"{label} has an image of {size[0]}x{size[1]}, and in {mask!r} a mask of "
+                    f"{width}x{height}. Give them one size; or, if that does not lie on the image, add "
+                    f"`--kind {mask}=none`."
+                )
     return {column: value for column, value in changed.items() if column in values}
+
+
+def may_be_tagged(parts: Mapping[str, Buffer], kinds: Kinds) -> bool:
+    """Whether a stored sample has a photo of an earlier release, with EXIF data in its header."""
+    photos = (column for column, kind in kinds.items() if kind.detail == "unsettled")
+    return any(b"exif" in bytes(parts.get(photo, b"")[:_HEADER]).lower() for photo in photos)
+
+
+def settled_files(
+    decoder: Decoder, kinds: Kinds, parts: Mapping[str, Buffer], nulls: Collection[str]
+) -> dict[str, bytes]:
+    """`settled`, for such a sample. `parts` has all of its columns."""
+    names = {*kinds, "annotations", "info", "width", "height", *named_like_places(decoder.schema.names)}
+    witnesses = Decoder(
+        decoder.schema, [name for name in decoder.schema.names if name in names], as_files=True
+    )
+    return {column: file.data for column, file in settled(witnesses.build(parts, nulls), kinds, "").items()}

@@ -5,14 +5,21 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from streamkit.errors import ConfigError
+from streamkit.mds.codec import Shape
 
 _SPELLING = re.compile(
     r"photo(:stored|:unsettled|:flat)?|mask(:classes)?|boxes(:(xywhr?|xyxy|cxcywhr?|xyxyxyxy)(:.+)?)?|label|none"
 )
 _MASK_NAME = re.compile(
-    r"mask(?!ed)|label(?!l?ed)|annot(?!ated)|seg|panoptic|instance|trimap|depth|disparity", re.IGNORECASE
+    r"(?<!attention_)mask(?!ed)|annot(?!ated)|seg|panoptic|instance|trimap|depth|disparity", re.IGNORECASE
 )
+#: What a model is to give: as often a clean photo as a mask.
+_TARGET_NAME = re.compile(r"label(?!l?ed)|target|(?<![a-z])gt(?![a-z])", re.IGNORECASE)
 _PHOTO_NAME = re.compile(r"image|img|photo|rgb", re.IGNORECASE)
+_PLACE_WORD = re.compile(
+    r"[xy](min|max|\d)|b?box(es)?|bndbox|(key)?points?|polygons?|landmarks?|joints|segmentation|top|bottom"
+)
+_MOST_BANDS = 4
 
 
 class Kind(NamedTuple):
@@ -45,7 +52,7 @@ class Kind(NamedTuple):
 Kinds = Mapping[str, Kind]
 
 PHOTO, MASK, LABEL, UNKNOWN = Kind("photo"), Kind("mask"), Kind("label"), Kind("unknown")
-CLASS_MASK = Kind("mask", "classes")
+CLASS_MASK, UNSETTLED = Kind("mask", "classes"), Kind("photo", "unsettled")
 #: The columns of COCO, Pascal VOC and YOLO.
 DETECTION = {"image": PHOTO, "boxes": Kind("boxes", "xywh", "image"), "labels": LABEL}
 
@@ -97,16 +104,48 @@ def named_like_masks(columns: Collection[str]) -> list[str]:
     return named if len(named) < len(columns) else [name for name in named if not _PHOTO_NAME.search(name)]
 
 
-def kinds_of_arrays(shapes: Mapping[str, tuple[int, ...]], sizes: Collection[tuple[int, ...]]) -> Kinds:
+def named_like_targets(columns: Collection[str]) -> list[str]:
+    return list(filter(_TARGET_NAME.search, columns)) if len(columns) > 1 else []
+
+
+def named_like_places(names: Collection[str]) -> list[str]:
+    """The columns or keys that are likely to count pixels, such as `bbox`, or `eye_x` beside `eye_y`."""
+    words = {
+        name: [word.lower() for word in re.findall(r"[A-Z]?[a-z]+\d*|[A-Z]+\d*", name)] for name in names
+    }
+    with_y = [own for own in words.values() if "y" in own]
+    return [
+        name
+        for name, own in words.items()
+        if any(map(_PLACE_WORD.fullmatch, own))
+        or ("x" in own and ["y" if word == "x" else word for word in own] in with_y)
+    ]
+
+
+def has_bands_last(shape: Shape) -> bool:
+    return len(shape) == 3 and shape[2] <= _MOST_BANDS < shape[0]
+
+
+def plane_of(shape: Shape) -> Shape:
+    """The height and width of an array of pixels."""
+    return shape[:2] if has_bands_last(shape) else shape[-2:]
+
+
+def kinds_of_arrays(arrays: Mapping[str, tuple[Shape, str]], planes: Collection[Shape]) -> Kinds:
     """An array that is named like a mask is one, if it has the height and width of an image or an array.
 
-    `sizes` are those of the images. An array that it lies on is its photo.
+    `arrays` has their shapes and dtypes, and `planes` are those of the images. Any other is the photo.
     """
-    planes = {column: shape for column, shape in shapes.items() if len(shape) in (2, 3)}
-    named, kinds = list(filter(_MASK_NAME.search, planes)), dict[str, Kind]()
+    pixels = {column: plane_of(shape) for column, (shape, _) in arrays.items() if len(shape) in (2, 3)}
+    whole = [column for column in filter(_TARGET_NAME.search, pixels) if "float" not in arrays[column][1]]
+    named, kinds = [*filter(_MASK_NAME.search, pixels), *whole], dict[str, Kind]()
     for column in named:
-        size = planes[column][-2:]
-        beside = [c for c, shape in planes.items() if size in (shape[-2:], shape[:2]) and c not in named]
-        if beside or size in sizes:
-            kinds |= dict.fromkeys(filter(_PHOTO_NAME.search, beside), PHOTO) | {column: MASK}
+        # No photo has 64-bit integers, but a batch of tokens does.
+        beside = [
+            c
+            for c in pixels
+            if pixels[c] == pixels[column] and c not in named and "int64" not in arrays[c][1]
+        ]
+        if beside or pixels[column] in planes:
+            kinds |= dict.fromkeys(() if planes else beside, PHOTO) | {column: MASK}
     return kinds

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from streamkit.errors import ConfigError, DataError
+from streamkit.mds.annotated import states_sizes
 from streamkit.mds.classes import Classes, parse_classes
 from streamkit.mds.index import Index
 from streamkit.mds.kinds import (
@@ -14,11 +16,13 @@ from streamkit.mds.kinds import (
     MASK,
     PHOTO,
     UNKNOWN,
+    UNSETTLED,
     Kind,
     Kinds,
     columns_of_kind,
     kinds_of_arrays,
     named_like_masks,
+    named_like_targets,
     overruled,
     parse_kinds,
 )
@@ -57,6 +61,21 @@ class Meaning(NamedTuple):
         return {name: note for name, note in notes.items() if note}
 
 
+def check_renumbering(meaning: Meaning, shapes: Mapping[str, Any], count: int, whose: str) -> None:
+    """Refuses labels that cannot be given other numbers. They were made for `count` classes."""
+    if not meaning.numbered:
+        raise ConfigError(
+            f"No column of {whose} is known to hold the numbers of its classes. Name it, as in "
+            "kinds={'y': 'label'} or `--kind y=label`."
+        )
+    for column in () if columns_of_kind(meaning.kinds, "boxes") else columns_of_kind(meaning.kinds, "label"):
+        if shapes.get(column) == (count,):
+            raise ConfigError(
+                f"{column!r} of {whose} has a value for each class, and the classes are in another order "
+                "than the dataset's. Write it with the dataset's `classes`, in their order."
+            )
+
+
 def meaning_of(index: Index, given: Kinds | None = None) -> Meaning:
     """What a dataset's index says or shows, and the kinds that the user has `given`."""
     index, classes = index.joined, parse_classes(index.metadata.get("classes"))
@@ -75,11 +94,16 @@ def meaning_of(index: Index, given: Kinds | None = None) -> Meaning:
 def _shown(index: Index, images: dict[str, str], classes: Classes) -> dict[str, Kind]:
     """The kinds of a dataset whose writer stored none. `images` has the encoding of each such column."""
     columns = index.schema.names
-    masks = [column for column in named_like_masks(images) if images[column] != "jpeg"]
+    # A target that is stored without loss beside JPEGs is a mask.
+    targets = named_like_targets(images) if "jpeg" in images.values() else []
+    masks = [column for column in (*named_like_masks(images), *targets) if images[column] != "jpeg"]
     others = [column for column in images if column not in masks]
     photos = [column for column in others if images[column] == "jpeg" or len(others) == 1]
     kinds = dict.fromkeys(photos, PHOTO) | dict.fromkeys(masks, MASK)
-    kinds |= kinds_of_arrays({column: shape or () for column, shape in (index.shapes or {}).items()}, ())
+    encodings = {column: kind.encoding for column, kind in zip(columns, index.schema.types, strict=True)}
+    kinds |= kinds_of_arrays(
+        {c: (shape, encodings[c]) for c, shape in (index.shapes or {}).items() if shape}, ()
+    )
     if {*DETECTION, "annotations", "info"} <= set(columns):
         kinds |= DETECTION
         if "difficult" in columns and "mask" in masks:  # Pascal VOC
@@ -88,6 +112,6 @@ def _shown(index: Index, images: dict[str, str], classes: Classes) -> dict[str, 
         kinds[labels[0]] = LABEL
     elif classes:
         kinds |= dict.fromkeys(masks, CLASS_MASK)
-    if masks or "boxes" in kinds:
-        kinds |= dict.fromkeys(columns_of_kind(kinds, "photo"), Kind("photo", "unsettled"))
+    if masks or "boxes" in kinds or states_sizes(columns):
+        kinds |= dict.fromkeys(columns_of_kind(kinds, "photo"), UNSETTLED)
     return kinds

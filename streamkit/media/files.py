@@ -157,7 +157,9 @@ def _with_pages(data: bytes) -> Image.Image:
     """An image that notes whether it is paged through, and keeps all its pages when it is pickled."""
     image = pixels.open_image(data)
     own = {"__reduce_ex__": partial(_reduce, image, data), "seek": partial(_seek, image)}
-    vars(image).update(own, streamkit_file=data, streamkit_paged=False)
+    vars(image).update(
+        own, streamkit_file=data, streamkit_paged=image.format == "MPO"
+    )  # whose first is the photo
     return image
 
 

@@ -46,6 +46,8 @@ class Source(ABC):
     metadata: Mapping[str, Any] = MappingProxyType({})
     #: What its columns hold, as far as it knows. Its classes' numbers are its own: an upload may change them.
     kinds: Kinds = MappingProxyType({})
+    #: The names that its labels had before a function of the user's saw them.
+    doubted_classes: Any = ()
     #: Columns whose shape varies by nature, even if a small split has only one.
     ragged: tuple[str, ...] = ()
     #: Samples that are known to be broken without reading them, by split. They have no index.

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from streamkit.errors import ConfigError, SampleError
-from streamkit.mds.annotated import settled, size_of
+from streamkit.mds.annotated import settled, size_of, states_sizes
 from streamkit.mds.classes import Classes, Renumbering, by_number, joined, parse_classes, renumbered
 from streamkit.mds.columns import columns_in, with_columns
 from streamkit.mds.index import Index
@@ -25,9 +26,10 @@ from streamkit.mds.kinds import (
     columns_of_kind,
     kinds_of_arrays,
     named_like_masks,
+    named_like_targets,
     overruled,
 )
-from streamkit.mds.meaning import LABEL_COLUMNS, Meaning, meaning_of
+from streamkit.mds.meaning import LABEL_COLUMNS, Meaning, check_renumbering, meaning_of
 from streamkit.media.files import ImageFile, original_bytes
 from streamkit.media.pixels import open_whole
 from streamkit.sources.folders.likeness import looks_like_mask
@@ -43,6 +45,8 @@ class Conformer:
 
     meaning: Meaning
     renumbering: Renumbering
+    #: Whether the samples say what size their photos were annotated at, though they have no boxes.
+    has_sizes: bool = False
 
     @staticmethod
     def fitted(
@@ -82,17 +86,19 @@ class Conformer:
             known = joined(known, asked.classes)[0]
         classes, renumbering = joined(known, said.classes or asked.classes)
         meaning = Meaning(kinds, classes)
-        if (renumbering or asked.classes) and not meaning.numbered:
-            raise ConfigError(
-                "No column is known to hold the numbers of the classes. Name it, as in kinds={'y': 'label'} "
-                "or `--kind y=label`."
-            )
-        return Conformer(meaning, renumbering)
+        if renumbering or (asked.classes and not meaning.numbered):
+            shapes = {
+                column: np.shape(own[0])
+                for column, own in values.items()
+                if own and kinds.get(column) == LABEL
+            }
+            check_renumbering(meaning, shapes, len(said.classes or asked.classes), "the samples")
+        return Conformer(meaning, renumbering, states_sizes(values))
 
     @cached_property
     def has_work(self) -> bool:
         kinds = self.meaning.kinds.values()
-        return bool(self.renumbering) or any(
+        return bool(self.renumbering or self.has_sizes) or any(
             k.name in ("mask", "boxes") or k.detail == "stored" for k in kinds
         )
 
@@ -106,6 +112,8 @@ class Conformer:
             changed = settled(values, kinds, label)
             for column in self.meaning.numbered if self.renumbering else ():
                 changed[column] = renumbered(changed.get(column, values.get(column)), self.renumbering)
+        except SampleError:
+            raise
         except (OSError, ValueError, OverflowError) as error:
             raise SampleError(
                 f"{label} cannot be made to fit the dataset's kinds and classes: {error}."
@@ -177,46 +185,61 @@ def _check_format(column: str, new: Kind | None, kind: Kind, error: type[Excepti
         )
 
 
-def _numbered_columns(kinds: Mapping[str, Kind], columns: Iterable[str], has_names: bool) -> dict[str, Kind]:
+def _numbered_columns(
+    kinds: Mapping[str, Kind], columns: Mapping[str, Sequence[Any]], has_names: bool
+) -> dict[str, Kind]:
     """Where nobody has said which columns the classes are those of."""
     free = {column.rpartition(".")[2]: column for column in columns if column not in kinds}
     labels = [free[name] for name in LABEL_COLUMNS if name in free]
     if labels and (has_names or columns_of_kind(kinds, "boxes")):
         return {labels[0]: LABEL}
-    return dict.fromkeys(columns_of_kind(kinds, "mask") if has_names else (), CLASS_MASK)
+    numbers = [c for c in free.values() if columns[c] and isinstance(columns[c][0], int | np.integer)]
+    masks = dict.fromkeys(columns_of_kind(kinds, "mask"), CLASS_MASK)
+    return (masks or ({numbers[0]: LABEL} if len(numbers) == 1 else {})) if has_names else {}
 
 
 def _guessed(values: Mapping[str, Sequence[Any]], decided: Mapping[str, Kind]) -> dict[str, Kind]:
-    """The one guess: a mask is named like one and could be one, or looks like one beside a photo."""
+    """The one guess: a mask could be one, and is named like one or lies beside a photo."""
     images = {}
     for column, own in values.items():
         held = [item for value in own for item in (value[:1] if isinstance(value, list) else [value])]
         if held and isinstance(held[0], ImageFile | Image.Image):
             images[column] = held[:: -(-len(held) // _VALUES_JUDGED)]
-    named = named_like_masks(images)
-    is_flat = {c: c not in decided and _mostly_flat(own, c in named) for c, own in images.items()}
-    has_named_mask = any(is_flat[column] for column in named)
-    kinds = {}
-    for column, flat in is_flat.items():
-        beside_a_photo = not has_named_mask and any(not is_flat[other] for other in images if other != column)
-        is_mask = flat and (column in named or beside_a_photo)
-        kinds[column] = MASK if is_mask else Kind("photo", "flat" if flat else "")
-    shapes = {
-        column: tuple(own[0].shape) for column, own in values.items() if own and hasattr(own[0], "shape")
+    named, targets = named_like_masks(images), named_like_targets(images)
+    is_flat = {
+        c: c not in decided and _mostly(partial(_is_flat, c in named), own) for c, own in images.items()
     }
-    sizes = [size[::-1] for own in images.values() if shapes and (size := size_of(own[0]))]
-    return kinds | dict(kinds_of_arrays(shapes, sizes))
+    masks = [column for column in (*named, *targets) if is_flat[column]]
+    if not masks and not all(is_flat.values()):
+        masks = [column for column in images if is_flat[column] and _mostly(_has_few_values, images[column])]
+    kinds = {
+        column: MASK if column in masks else Kind("photo", "flat" * is_flat[column]) for column in images
+    }
+    arrays = {
+        c: (tuple(own[0].shape), str(own[0].dtype))
+        for c, own in values.items()
+        if own and hasattr(own[0], "dtype")
+    }
+    planes = [size[::-1] for own in images.values() if arrays and (size := size_of(own[0]))]
+    return kinds | dict(kinds_of_arrays(arrays, planes))
 
 
-def _mostly_flat(images: Sequence[ImageFile | Image.Image], is_named: bool) -> bool:
-    """Whether they could be masks. In doubt they could, since a blended mask has wrong classes."""
+def _is_flat(is_named: bool, image: Any) -> bool:
+    """Whether it could be a mask. One that Pillow cannot hold is None."""
+    if is_named:
+        return image is None or len(image.getbands()) == 1 or looks_like_mask(image)
+    return image.format not in ("JPEG", "MPO") and looks_like_mask(image)
+
+
+def _has_few_values(image: Image.Image) -> bool:
+    """A drawing is flat too, but has many shades at its edges. A blank image shows nothing."""
+    return len(image.getbands()) == 1 or len(image.getcolors(256) or ()) > 1
+
+
+def _mostly(test: Callable[[Any], bool], images: Sequence[ImageFile | Image.Image]) -> bool:
     votes = []
     for value in images:
         with suppress(Exception):  # a bad file is refused by name when its turn comes
             data = value.data if isinstance(value, ImageFile) else original_bytes(value)
-            image: Any = open_whole(data) if data else value  # the caller's own is left unloaded
-            if is_named:
-                votes.append(image is None or len(image.getbands()) == 1 or looks_like_mask(image))
-            else:
-                votes.append(image.format not in ("JPEG", "MPO") and looks_like_mask(image))
+            votes.append(test(open_whole(data) if data else value))  # the caller's own is left unloaded
     return 2 * sum(votes) >= max(len(votes), 1)

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from streamkit.errors import ConfigError, StoreError, StreamkitWarning
 from streamkit.mds.index import Index, find_splits
-from streamkit.sources.files.names import SPLIT_NAMES
+from streamkit.sources.files.names import SPLIT_NAMES, SPLIT_WORD
 from streamkit.stores import Store
 from streamkit.write.publish import current_index
 
@@ -20,14 +20,16 @@ def is_split(folder: str, index: Index | None) -> bool:
 
 
 def other_splits(root: Store, names: Collection[str]) -> list[Index]:
-    """Those beside the splits `names` of `root`; or beside `root` itself, if it is a folder such as `val`."""
+    """Those beside the splits `names` of `root`; or beside `root` itself, if it is named like `val2017`."""
     if "" not in names:
         found = {name: current_index(root.child(name)) for name in find_splits(root) if name not in names}
         return [index for name, index in found.items() if index and is_split(name, index)]
-    if (own := re.split(r"[/\\]", root.url.rstrip("/"))[-1]) in SPLIT_NAMES:
+    own = re.split(r"[/\\]", root.url.rstrip("/"))[-1]
+    if word := SPLIT_WORD.search(own):
+        cased = str.upper if word[0].isupper() else str.title if word[0].istitle() else str.lower
+        others = {own.replace(word[0], cased(name), 1) for name in SPLIT_NAMES} - {own}
         with suppress(StoreError):  # the right to write here may be all that there is
-            beside = (current_index(root.sibling(name)) for name in SPLIT_NAMES if name != own)
-            return list(filter(None, beside))
+            return list(filter(None, (current_index(root.sibling(name)) for name in sorted(others))))
     return []
 
 

@@ -15,7 +15,7 @@ from streamkit.mds.annotated import Size, size_of
 from streamkit.mds.arrays import is_tensor, to_tensor
 from streamkit.mds.columns import columns_in, with_columns
 from streamkit.mds.index import Index
-from streamkit.mds.kinds import PHOTO, Kinds, columns_of_kind
+from streamkit.mds.kinds import PHOTO, Kinds, columns_of_kind, named_like_places
 from streamkit.mds.meaning import Meaning
 from streamkit.media.files import ImageFile, is_one_frame, original_bytes
 from streamkit.media.orientation import SIDEWAYS, orientation_of
@@ -26,12 +26,6 @@ from streamkit.write.coco_scaling import centres, scaled_annotations
 _JPEG_FORMATS = ("JPEG", "MPO")
 _JPEG_QUALITY = 92  # 90 loses more than the benchmark allows, and 95 is a third larger and slower to decode
 _SAMPLES_JUDGED = 8
-#: The names of columns, and of keys within them, that are likely to count pixels.
-_COORDINATES = re.compile(
-    r"(?<![a-z])(?:[xy]_?(?:min|max|cent(?:er|re)|\d)|b?box(?:es)?|bndbox|(?:key)?points?|polygons?|landmarks?)"
-    r"(?![a-z])",
-    re.IGNORECASE,
-)
 
 
 class ResizeRule(NamedTuple):
@@ -98,6 +92,7 @@ class Resizer:
 
     def _refuse_what_is_left(self, row: Mapping[str, Any], given: Kinds) -> None:
         kinds, scaled = self.meaning.kinds, ("annotations", "info") if self.meaning.is_coco else ()
+        places = named_like_places(row)
         for column, (before, _) in self._changes(row).items():
             for other in sorted(row.keys() - self.rules.keys() - given.keys() - {*scaled}):
                 value = getattr(row[other], "value", row[other])
@@ -108,7 +103,7 @@ class Resizer:
                         f"`--kind {other}=photo`."
                     )
                 keys = re.findall(r"'(\w+)':", repr(value)) if isinstance(value, list | dict) else ()
-                if other not in kinds and _COORDINATES.search(" ".join([other, *keys])):
+                if other not in kinds and (other in places or named_like_places(keys)):
                     raise ConfigError(
                         f"{other} may hold places in {column}, which `--resize` would leave behind. If each "
                         f"row of it is a box, add `--kind {other}=boxes:xyxy` or `boxes:xywh`; if it does "

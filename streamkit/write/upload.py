@@ -7,8 +7,8 @@ from itertools import chain
 from typing import Any
 
 from streamkit.errors import ConfigError, DatasetExistsError, SampleError, StoreError
-from streamkit.mds.classes import parse_classes
-from streamkit.mds.kinds import parse_kinds
+from streamkit.mds.classes import joined, parse_classes
+from streamkit.mds.kinds import UNSETTLED, columns_of_kind, parse_kinds
 from streamkit.mds.meaning import Meaning
 from streamkit.mds.shard import ShardBuilder
 from streamkit.progress import Bar, say
@@ -29,6 +29,7 @@ from streamkit.write.journal import (
     layout_of,
     version_of,
 )
+from streamkit.write.kinds import known_classes
 from streamkit.write.layers import layers_of, with_remedy
 from streamkit.write.neighbours import SHARES, check_neighbours, other_splits
 from streamkit.write.planning import SplitSamples, has_versions, indexed_splits, shard_size_for
@@ -109,8 +110,14 @@ class Upload:
             source.continue_from(base)
             resize = continued(resize, base)
         chosen = {name: split.samples for name, split in self.splits.items()}
-        has_classes = asked.classes or source.metadata.get("classes")
+        has_classes = asked.classes or source.metadata.get("classes") or source.doubted_classes
         neighbours = other_splits(self.roots[0], self.splits) if has_classes else []
+        doubted = [] if asked.classes else source.doubted_classes
+        if doubted and joined(known_classes(bases, neighbours, doubted), doubted)[1]:
+            raise ConfigError(
+                "The source numbers its classes unlike the dataset, and a function may have changed its "
+                "labels. Give the names of the numbers that it returns, as in classes=source.classes."
+            )
         self.probe = Probe(source, chosen, options["cast"], resize, asked, bases, neighbours, self.skip)
         # What belongs to no split that is written is reported with the first.
         unplaced = [
@@ -251,6 +258,11 @@ class SplitUpload:
             source.learned,
             *layout_of(self.base),
         )
+        if earlier and probe.changes.conformer.has_work and "kinds" in meant:
+            # The jobs that an earlier release has done did not ask which way up their photos were annotated.
+            for column in columns_of_kind(probe.changes.conformer.meaning.kinds, "photo"):
+                if earlier.metadata.get("kinds", {column: str(UNSETTLED)}).get(column) == str(UNSETTLED):
+                    meant["kinds"][column] = str(UNSETTLED)
         metadata |= meant  # only now, so that the jobs of a release that had no kinds keep their names
         if len(options["split"] or ()) > 1:
             metadata[SHARES] = options["split"]

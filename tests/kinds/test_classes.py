@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from PIL import Image
+from torchvision.datasets import ImageFolder
 
 import streamkit as sk
 from tests.support.uploads import convert, picture, put, run
@@ -99,10 +100,10 @@ def test_classes_choose_the_order_and_name_the_numbers_of_a_dataset_without_name
 
 def test_classes_need_a_column(out):
     with pytest.raises(sk.ConfigError, match="kinds={'y': 'label'}"):
-        write(out, [{"y": 1}], classes=["no", "yes"])
-    assert sk.StreamingDataset(write(out, [{"y": 1}], classes=["no", "yes"], kinds={"y": "label"})).kinds == {
-        "y": "label"
-    }
+        write(out, [{"y": 1, "n": 0}], classes=["no", "yes"])
+    assert sk.StreamingDataset(
+        write(out, [{"y": 1, "n": 0}], classes=["no", "yes"], kinds={"y": "label"})
+    ).kinds == {"y": "label"}
 
 
 @pytest.mark.parametrize("classes", [None, ["mammal", "bird"]])
@@ -116,3 +117,28 @@ def test_replaced_labels_have_only_the_names_that_are_given(folders, out, classe
     assert dataset.classes == classes and dataset.kinds == {"image": "photo"} | (
         {"label": "label"} if classes else {}
     )
+
+
+def test_a_value_for_each_class_is_not_taken_for_class_numbers(out):
+    write(out / "train", [{"label": np.float32([0, 1, 1])}], classes=["cat", "dog", "emu"])
+    with pytest.raises(sk.ConfigError, match="a value for each class"):
+        write(out / "val", [{"label": np.float32([1, 0, 0])}], classes=["emu", "dog", "cat"])
+    write(out / "val", [{"label": np.float32([0, 0, 1])}], classes=["cat", "dog", "emu"])
+    assert sk.StreamingDataset(out / "val")[0]["label"].tolist() == [0, 0, 1]
+
+
+def test_a_view_that_goes_through_a_function_must_say_its_classes_to_be_appended(folders, out, tmp_path):
+    convert(folders("cat", "dog"), out)
+    convert(folders("dog", "emu"), tmp_path / "more")
+    more = sk.StreamingDataset(tmp_path / "more")
+    with pytest.raises(sk.ConfigError, match="classes=source.classes"):
+        convert(more, out, mode="append", transform=dict)
+    convert(more, out, mode="append", transform=dict, classes=more.classes)
+    check(sk.StreamingDataset(out), ["cat", "dog", "emu"])
+
+
+def test_torchvisions_folders_keep_their_classes_in_splits_of_any_usual_name(folders, out):
+    convert(ImageFolder(folders("cat", "dog")), out / "Train2017")
+    convert(ImageFolder(folders("dog", "emu")), out / "Val2017")
+    val = sk.StreamingDataset(out / "Val2017")
+    assert val.classes == ["cat", "dog", "emu"] and sorted(label for _, label in val) == [1, 1, 1, 2, 2, 2]

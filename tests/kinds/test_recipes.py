@@ -193,3 +193,80 @@ def test_an_earlier_releases_palettes_are_masks_and_the_rest_can_be_said(out):
     ]
     assert got["b"].unique().tolist() == [0, 15]
     assert sk.StreamingDataset(out, decode_images="tensor")[0]["b"].unique().tolist() == [0, 15]
+
+
+@pytest.mark.parametrize("shape", [(6, 8), (1, 6, 8), (3, 6, 8), (6, 8, 1), (6, 8, 3)])
+@pytest.mark.parametrize("holder", [np.array, torch.tensor])
+@pytest.mark.parametrize("key", [None, ("pre", "post", "mask")])
+def test_all_arrays_of_pixels_are_flipped_with_their_mask(out, shape, holder, key):
+    values = np.arange(np.prod(shape), dtype=np.uint8).reshape(shape)
+    write(out, [{name: holder(values) for name in ("pre", "post", "mask")}])
+    flip = v2.RandomHorizontalFlip(1)
+    sample = sk.StreamingDataset(out, transform={key: flip} if key else flip)[0]
+    wanted = (values.transpose(2, 0, 1) if shape[-1] < 8 else values)[..., ::-1].squeeze().tolist()
+    assert [value.squeeze().tolist() for value in sample.values()] == [wanted] * 3
+
+
+@pytest.mark.filterwarnings("ignore:The transform `ToTensor")
+def test_two_photos_take_every_step_and_their_mask_takes_no_fill(out):
+    sample = halves()
+    write(out, [sample | {"other": sample["image"], "mask": sample["mask"].resize((32, 24))}])
+    steps = [v2.ToTensor(), v2.Pad(2, fill=0.5), v1.Normalize([0.5], [0.5]), v2.CenterCrop((60, 40))]
+    got = sk.StreamingDataset(out, transform={("image", "other", "mask"): v2.Compose(steps)})[0]
+    assert torch.equal(got["image"], got["other"]) and got["mask"].unique().tolist() == [0, 15]
+    assert ((got["image"][0] > 0) != (got["mask"] == 15)).float().mean() <= 1 / 40
+
+
+def test_what_a_step_of_ones_own_adds_loses_its_rows_too(out):
+    def renamed(sample):
+        image, target = sample
+        return {
+            "image": image,
+            "found": target["boxes"],
+            "names": target["labels"] + 1,
+            "parts": tv_tensors.Mask(target["masks"] + 1),
+        }
+
+    dropping = v2.SanitizeBoundingBoxes(labels_getter=lambda sample: sample["names"])
+    got = sk.StreamingDataset(
+        write(out, [objects()]), transform=v2.Compose([renamed, v2.Pad((0, 0, -4, 0)), dropping])
+    )[0]
+    assert (len(got["found"]), got["names"].tolist(), got["parts"].unique().tolist()) == (1, [4], [1])
+
+
+def test_photos_to_be_predicted_are_no_masks_and_depths_keep_their_fractions(out):
+    noise = np.random.default_rng(0).random((48, 64), np.float32)
+    grey = Image.fromarray(np.uint8(noise * 255))
+    write(out, [{"input": grey, "label": grey, "depth": Image.fromarray(noise)}])
+    got = sk.StreamingDataset(out, transform={("input", "label", "depth"): v1.ToTensor()})[0]
+    assert torch.equal(got["input"], got["label"]) and got["depth"][0].tolist() == noise.tolist()
+
+
+def test_places_of_no_kind_are_not_left_behind(out):
+    write(out, [{"image": halves()["image"], "bbox": np.array([[0, 0, 31, 48]])}])
+    with pytest.raises(sk.ConfigError, match="kinds={'bbox': 'boxes:xyxy'}"):
+        sk.StreamingDataset(out, transform=v2.RandomHorizontalFlip(1))
+    flipped = sk.StreamingDataset(out, transform=v2.RandomHorizontalFlip(1), kinds={"bbox": "boxes:xyxy"})
+    assert flipped[0]["bbox"].tolist() == [[33, 0, 64, 48]]
+
+
+def test_a_mask_of_other_proportions_is_refused(out):
+    sample = halves() | {"mask": Image.new("L", (32, 32))}
+    with pytest.raises(sk.SampleError, match="64x48, and in 'mask' a mask of 32x32.*--kind mask=none"):
+        write(out, [sample])
+    assert sk.StreamingDataset(write(out, [sample], kinds={"mask": "none"}))[0]["mask"].size == (32, 32)
+
+
+@pytest.mark.parametrize("is_earlier", [False, True])
+def test_a_table_that_states_the_stored_size_keeps_its_photo_so(out, is_earlier):
+    file = saved(Image.new("RGB", (12, 8)), "JPEG", 6)
+    sample = {"image": Image.open(io.BytesIO(file)), "width": 12, "height": 8, "xmin": 3}
+    write(out, [sample], **({"kinds": {"image": "none"}} if is_earlier else {}))
+    sk.add_columns(
+        without_kinds(out) if is_earlier else out,
+        lambda s: {"seen": s["image"].width},
+        progress=False,
+        workers=1,
+    )
+    got = sk.StreamingDataset(out)[0]
+    assert got["image"].width == got["seen"] == 12

@@ -258,8 +258,14 @@ class StreamingDataset(Indexable, Selectable, mosaic.ShardAttributes, IterableDa
     @property
     def kinds(self) -> dict[str, str]:
         """What the columns hold that are a "photo", a "mask", "boxes" or a "label"."""
-        kinds = self.data_description.processor.served_meaning().kinds
-        return {column: kind.name for column, kind in sorted(kinds.items()) if kind.name != "none"}
+        specs = self.data_description.processor.specs
+        kinds = {
+            field.name: spec.kinds[path].name
+            for spec in specs
+            for path, field in spec.fields
+            if path in spec.kinds
+        }
+        return {column: kind for column, kind in sorted(kinds.items()) if kind not in ("none", "unknown")}
 
     def __len__(self) -> int:
         """The samples that iterating gives this rank in an epoch."""

@@ -18,7 +18,7 @@ from streamkit.errors import ConfigError
 from streamkit.mds.classes import Classes, joined
 from streamkit.mds.hashes import OWN_HASH, digest
 from streamkit.mds.kinds import parse_kinds
-from streamkit.mds.meaning import Meaning, meaning_of
+from streamkit.mds.meaning import Meaning, check_renumbering, meaning_of
 from streamkit.order.hashing import Ints
 from streamkit.order.sequence import Order, Part
 from streamkit.order.weights import SampleWeights
@@ -100,11 +100,8 @@ def processor_for(
             index, {c: k for c, k in given.items() if c in index.schema.names or c not in stored}
         )
         classes, renumbering = joined(classes, meaning.classes)
-        if renumbering and not meaning.numbered:
-            raise ConfigError(
-                f"{stream.origin.url} numbers its classes unlike the streams before it, and does not say "
-                "which column holds them. Name it, as in kinds={'y': 'label'}."
-            )
+        if renumbering:
+            check_renumbering(meaning, index.shapes or {}, len(meaning.classes), stream.origin.url)
         form = read.columns, options.as_tuple, read.decode_images
         specs.append(SampleSpec(index, *form, constants, Meaning(meaning.kinds, classes), renumbering))
         chains.append([fused(own.transform) if own.compile_transform else own.transform, shared])

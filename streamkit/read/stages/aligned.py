@@ -1,9 +1,9 @@
 """torchvision's recipes on a photo and what lies on it, so that masks and boxes stay on their objects."""
 
 import copy
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,111 +11,56 @@ import numpy as np
 import torch
 from PIL import Image
 
-from streamkit.augment import CompiledTransform
-from streamkit.augment.steps.base import altered
-from streamkit.errors import ConfigError
 from streamkit.mds.annotated import size_of
-from streamkit.mds.images import image_to_tensor
-from streamkit.mds.kinds import MASK, PHOTO, UNKNOWN, Kind
+from streamkit.mds.kinds import PHOTO, UNKNOWN, Kind, has_bands_last, named_like_places
+from streamkit.read.stages import recipes
+from streamkit.read.stages.deliver import map_leaves
+from streamkit.read.stages.recipes import V2, UnalignedError
 from streamkit.read.stages.seeding import Seeder
 from streamkit.read.stages.spec import Path, SampleSpec, value_at, with_value
 
 #: The names that torchvision, COCO and Pascal VOC give to what has a row for each box.
 _PER_BOX = {"labels", "annotations", "area", "iscrowd", "difficult", "masks", "keypoints", "scores"}
-_GEOMETRY = {
-    *("CenterCrop", "ElasticTransform", "FiveCrop", "Pad", "RandomAffine", "RandomCrop", "Resize", "TenCrop"),
-    *(
-        "RandomHorizontalFlip",
-        "RandomPerspective",
-        "RandomResizedCrop",
-        "RandomRotation",
-        "RandomVerticalFlip",
-    ),
-}
-_COLOUR = {
-    *("ColorJitter", "ConvertImageDtype", "GaussianBlur", "Grayscale", "Normalize", "RandomAdjustSharpness"),
-    *("RandomAutocontrast", "RandomEqualize", "RandomErasing", "RandomGrayscale", "RandomInvert"),
-    *("RandomPosterize", "RandomSolarize"),
-}
-_TO_TENSOR = {"ToTensor", "PILToTensor"}
-_V2 = "torchvision.transforms.v2"
 
 
-class UnalignedError(ConfigError):
-    """A transform would part columns that belong together. Skipping samples does not help."""
-
-
-def _recipe(function: Any) -> Any:
-    return function.recipe if isinstance(function, CompiledTransform) else function
-
-
-def is_torchvision(function: Any, package: str = "torchvision.transforms") -> bool:
-    recipe = _recipe(function)
-    if isinstance(recipe, torch.nn.Sequential):
-        return any(is_torchvision(step, package) for step in recipe)
-    return any(base.__module__.startswith(package) for base in type(recipe).__mro__)
-
-
-def _name(step: Any) -> str:
-    """Of torchvision's own steps. A subclass may do anything."""
-    return type(step).__name__ if type(step).__module__.startswith("torchvision.") else ""
-
-
-def _rebuilt(step: Any, leaf: Callable[[Any], Any]) -> Any:
-    """A copy of a recipe's containers, with what `leaf` makes of each step in them."""
-    if isinstance(step, torch.nn.Sequential):
-        from torchvision.transforms import v2
-
-        return v2.Compose([_rebuilt(child, leaf) for child in step])
-    if _name(step) and hasattr(step, "transforms"):
-        return altered(step, transforms=[_rebuilt(child, leaf) for child in step.transforms])
-    return leaf(step)
-
-
-class AlignedStep(ABC):
-    """A recipe for the columns at `paths`. `kinds` has the photos, masks and boxes among them."""
-
-    per_box: Sequence[Path] = ()
-
-    def __init__(self, paths: Sequence[Path], function: Any, kinds: Mapping[Path, Kind]) -> None:
-        self._paths, self._function, self._kinds = paths, function, kinds
-        #: Otherwise it is needed only for a palette image in a column of unknown kind.
-        self.is_certain = paths == [()] or any(kind.name in ("mask", "boxes") for kind in kinds.values())
-
-    def applies_to(self, sample: Any) -> bool:
-        return self.is_certain or any(self._is_mask(path, _value(sample, path)) for path in self._kinds)
-
-    def _is_mask(self, path: Path, value: Any) -> bool:
-        kind = self._kinds.get(path, PHOTO)
-        return kind.name == "mask" or (kind == UNKNOWN and getattr(value, "mode", "") == "P")
-
-    @abstractmethod
-    def __call__(self, sample: Any, seeder: Seeder) -> Any: ...
-
-
-def aligned(paths: Sequence[Path], function: Any, spec: SampleSpec) -> AlignedStep | None:
+def aligned(paths: Sequence[Path], function: Any, spec: SampleSpec) -> "AlignedStep | None":
     """What runs a recipe that is given masks or boxes. None if each column can go through it by itself."""
+    given = {path: field.name for path, field in spec.fields if field.type and _is_within(path, paths)}
     kinds = {
-        path: kind
-        for path, kind in spec.kinds.items()
-        if kind.name not in ("label", "none") and any(path[: len(outer)] == outer for outer in paths)
+        path: spec.kinds[path]
+        for path in given
+        if spec.kinds.get(path, Kind("none")).name not in ("label", "none")
     }
-    is_whole = any(path not in kinds for path in paths) and len(paths) == 1
-    if (
-        not kinds
-        or not is_torchvision(function)
-        or not (is_whole or {k.name for k in kinds.values()} - {"photo"})
-    ):
+    steps = list(recipes.steps_in(function))
+    if not kinds or not any(map(recipes.is_from, steps)):
         return None
-    has_boxes = any(kind.name == "boxes" for kind in kinds.values())
-    if is_torchvision(function, _V2) and (is_whole or len(paths) > 1 or has_boxes):
-        return _OneCall(paths, function, kinds, spec)
-    if has_boxes:
+    moves = any(recipes.is_from(step, f"{V2}._geometry") for step in steps) and not recipes.has_own_code(
+        function
+    )
+    if moves and (
+        places := named_like_places([name for path, name in given.items() if path not in spec.kinds])
+    ):
+        raise UnalignedError(
+            f"{places[0]!r} may hold places in the photo, which the transform would leave behind. If each of "
+            f"its rows is a box, pass kinds={{{places[0]!r}: 'boxes:xyxy'}} or 'boxes:xywh'; if it may stay "
+            "as it is, 'none'."
+        )
+    names, is_whole = {kind.name for kind in kinds.values()}, len(paths) == 1 and paths[0] not in given
+    is_v2 = any(recipes.is_from(step, V2) for step in steps)
+    if not (is_v2 if is_whole else names - {"photo"}):
+        return None
+    if "boxes" in names and not is_v2:
         raise UnalignedError(
             "A recipe of torchvision's v1 cannot move boxes. Import its steps from "
             "`torchvision.transforms.v2`."
         )
-    return None if is_whole else _InLockstep(paths, function, kinds)
+    others = [path for path in given if path not in spec.kinds and spec.has_rows(path)]
+    in_one_call = is_v2 and (is_whole or len(paths) > 1 or "boxes" in names)
+    return AlignedStep(paths, function, kinds, others, spec, in_one_call)
+
+
+def _is_within(path: Path, outer: Sequence[Path]) -> bool:
+    return any(path[: len(one)] == one for one in outer)
 
 
 def _value(sample: Any, path: Path) -> Any:
@@ -125,14 +70,44 @@ def _value(sample: Any, path: Path) -> Any:
     return None
 
 
-class _OneCall(AlignedStep):
-    """A v2 recipe, which gets the columns together, as `tv_tensors`."""
+@dataclass
+class _Passing:
+    """A sample on its way through a recipe, whose steps see only its values at `paths`."""
+
+    sample: Any
+    paths: Sequence[Path]
+    seeder: Seeder
+
+    def take(self) -> Any:
+        values = tuple(value_at(self.sample, path) for path in self.paths)
+        return values if len(values) > 1 else values[0]
+
+    def put(self, values: Any) -> None:
+        for path, value in zip(self.paths, values if len(self.paths) > 1 else [values], strict=True):
+            self.sample = with_value(self.sample, path, value)
+
+
+class AlignedStep:
+    """A recipe for the columns at `paths`. `kinds` has the photos, masks and boxes among them.
+
+    v2 gets them `in_one_call`, as `tv_tensors`. Any other step goes over them in turn, with the same draws.
+    `others` are the arrays of no kind, which move with the photo if they have its size.
+    """
 
     def __init__(
-        self, paths: Sequence[Path], function: Any, kinds: Mapping[Path, Kind], spec: SampleSpec
+        self,
+        paths: Sequence[Path],
+        function: Any,
+        kinds: Mapping[Path, Kind],
+        others: Sequence[Path],
+        spec: SampleSpec,
+        in_one_call: bool,
     ) -> None:
-        super().__init__(paths, function, kinds)
-        self._columns = [path for path, field in spec.fields if field.type]
+        self._paths, self._function, self._kinds, self._others = paths, function, kinds, others
+        self._in_one_call = in_one_call
+        #: Otherwise it is needed only for a palette image in a column of unknown kind.
+        self.is_certain = paths == [()] or any(kind.name in ("mask", "boxes") for kind in kinds.values())
+        self._has_photo = len(paths) > 1 and any(kinds.get(path, PHOTO).name != "mask" for path in paths)
         #: Where each column of boxes has its photo.
         self._photos = {
             path: spec.paths.get(kind.photo) for path, kind in kinds.items() if kind.name == "boxes"
@@ -143,34 +118,39 @@ class _OneCall(AlignedStep):
                 "name it, as in kinds={'boxes': 'boxes:xyxy:image'}."
             )
         labels = [path for path, kind in spec.kinds.items() if kind.name == "label"]
-        named = [
-            path for path, _ in spec.fields if path and path[-1] in _PER_BOX and path not in spec.lazy_images
-        ]
+        named = [path for path, _ in spec.fields if path and path[-1] in _PER_BOX]
         beside = [path for path in labels + named if any(path[:-1] == boxes[:-1] for boxes in self._photos)]
-        self.per_box = [p for p in dict.fromkeys([*self._photos, *beside]) if spec.has_rows(p)]
+        #: The columns that may have a row for each box.
+        self.per_box = [path for path in dict.fromkeys([*self._photos, *beside]) if spec.has_rows(path)]
+        if self.is_certain and not in_one_call:  # to refuse a step now, and not at the first sample
+            recipes.rebuilt(function, partial(recipes.for_a_mask, beside_a_photo=self._has_photo))
+
+    def applies_to(self, sample: Any) -> bool:
+        return self.is_certain or any(self._is_mask(path, _value(sample, path)) for path in self._kinds)
+
+    def _is_mask(self, path: Path, value: Any) -> bool:
+        kind = self._kinds.get(path, PHOTO)
+        return kind.name == "mask" or (kind == UNKNOWN and getattr(value, "mode", "") == "P")
 
     def __call__(self, sample: Any, seeder: Seeder) -> Any:
-        for path in dict.fromkeys([*self._kinds, *self.per_box]):
-            if (value := _value(sample, path)) is not None:
-                sample = with_value(sample, path, self._as_tv_tensor(sample, path, value))
-        paths, held = [path for path in self._paths if value_at(sample, path) is not None], [sample]
-
-        def sanitize(step: Any, *inputs: Any) -> Any:
-            held[0] = _with_values(held[0], paths, inputs)
-            if any(_value(held[0], path) is None for path in self._photos):
-                return step(*inputs)
-            held[0] = self._sanitized(step, held[0], inputs if len(inputs) > 1 else inputs[0])
-            outputs = tuple(value_at(held[0], path) for path in paths)
-            return outputs if len(paths) > 1 else outputs[0]
-
-        recipe = _recipe(self._function)
-        if self._photos or isinstance(recipe, torch.nn.Sequential):
-            recipe = _rebuilt(
-                recipe, lambda s: partial(sanitize, s) if _name(s) == "SanitizeBoundingBoxes" else s
-            )
+        values = {path: value for path in self._kinds if (value := _value(sample, path)) is not None}
+        masks = {path for path, value in values.items() if self._is_mask(path, value)}
+        sizes = {size_of(value) for path, value in values.items() if path not in {*masks, *self._photos}}
+        for path in masks if len(sizes) == 1 and None not in sizes else ():
+            if isinstance(mask := values[path], Image.Image) and mask.size not in sizes:
+                # One that is stored smaller than its photo would be cropped elsewhere.
+                sample = with_value(sample, path, mask.resize(*sizes, Image.Resampling.NEAREST))  # type: ignore
+        if self._in_one_call:
+            sample = self._with_tv_tensors(sample, masks, sizes or {size_of(values[path]) for path in masks})
+        passing = _Passing(
+            sample, [path for path in self._paths if value_at(sample, path) is not None], seeder
+        )
+        if not passing.paths:
+            return sample
         before = self._rows_like_boxes(sample)
-        outputs = recipe(*(value_at(sample, path) for path in paths))
-        sample = _with_values(held[0], paths, outputs if len(paths) > 1 else [outputs])
+        # The steps reach the values through `passing`, so the containers are given nothing to pass on.
+        recipes.rebuilt(self._function, lambda step: partial(self._run, step, passing, masks))(None)
+        sample = passing.sample
         if parted := {p for p in before - self._rows_like_boxes(sample) if _value(sample, p) is not None}:
             raise UnalignedError(
                 f"A step of the transform dropped boxes, and not their rows in {min(parted)[-1]!r}. Drop "
@@ -178,32 +158,58 @@ class _OneCall(AlignedStep):
             )
         return sample
 
-    def _as_tv_tensor(self, sample: Any, path: Path, value: Any) -> Any:
-        from torchvision import tv_tensors
-        from torchvision.transforms.v2.functional import to_image
+    def _run(self, step: Any, passing: _Passing, masks: set[Path], _: None) -> None:
+        count = len(passing.paths)
+        if not self._in_one_call or (count > 1 and not recipes.takes(step, count)):
+            # The photos come last, since a colour step draws numbers only for them.
+            restore = passing.seeder.capture()
+            for path in sorted(passing.paths, key=lambda path: path not in masks):
+                restore()
+                if path in self._photos and recipes.name_of(step):
+                    raise UnalignedError(f"v1's {recipes.name_of(step)} cannot be given boxes. Use v2's.")
+                own = recipes.for_a_mask(step, self._has_photo) if path in masks else step
+                passing.sample = with_value(passing.sample, path, own(value_at(passing.sample, path)))
+        elif recipes.name_of(step) == "SanitizeBoundingBoxes":
+            self._sanitize(step, passing)
+        else:
+            # v2 takes only one plain tensor for an image, and `ToTensor` leaves every photo as one.
+            for path in self._kinds.keys() - masks - self._photos.keys() if recipes.is_from(step, V2) else ():
+                if type(photo := _value(passing.sample, path)) is torch.Tensor:
+                    passing.sample = with_value(passing.sample, path, _tv_tensor("Image", photo))
+            step, values = recipes.keeping_classes(step) if masks else step, passing.take()
+            passing.put(step(*values) if count > 1 else step(values))
 
-        if isinstance(value, tv_tensors.TVTensor | bytes):
-            return value
-        if path in self._photos:
-            width, height = size_of(value_at(sample, self._photos[path] or ())) or (0, 0)
-            if not width:
-                raise ValueError("boxes need the size of their photo, which is None or is read as bytes")
-            boxes = torch.tensor(value) if isinstance(value, list | np.ndarray) else value
-            form = self._kinds[path].detail.upper()
-            return tv_tensors.BoundingBoxes(
-                boxes if len(boxes) else boxes.reshape(0, 4), format=form, canvas_size=(height, width)
-            )
-        if self._is_mask(path, value):
-            if isinstance(value, list):
-                return [self._as_tv_tensor(sample, path, item) for item in value]
-            numbers = (
-                image_to_tensor(value, MASK).squeeze(0) if isinstance(value, Image.Image) else _tensor(value)
-            )
-            return tv_tensors.Mask(numbers.int() if numbers.dtype == torch.uint16 else numbers)
-        if path not in self._kinds:
-            return _tensor(value) if isinstance(value, np.ndarray) else value
-        # A PIL image stays one: v2 takes it for an image, and `ToTensor` scales no other kind.
-        return to_image(value) if isinstance(value, torch.Tensor | np.ndarray) else value
+    def _with_tv_tensors(self, sample: Any, masks: set[Path], sizes: set[Any]) -> Any:
+        from torchvision import tv_tensors
+
+        for path in dict.fromkeys([*self._kinds, *self.per_box, *self._others]):
+            value = _value(sample, path)
+            is_array = isinstance(value, np.ndarray | torch.Tensor)
+            if value is None or isinstance(value, tv_tensors.TVTensor | bytes):
+                continue
+            if path in self._photos:
+                value = self._boxes(value, path, size_of(value_at(sample, self._photos[path] or ())))
+            elif path in masks:
+                value = map_leaves(value, partial(_tv_tensor, "Mask"))
+            elif path in self._kinds:
+                # A PIL image stays one: v2 takes it for an image, and `ToTensor` scales no other kind.
+                value = _tv_tensor("Image", value) if is_array else value
+            elif is_array and value.ndim > 1 and size_of(value) in sizes:
+                # One that the tuple names takes every step. In a whole sample it only moves along.
+                value = _tv_tensor("Image" if path in self._paths else "Mask", value)
+            elif is_array and path in self.per_box:
+                value = recipes.as_tensor(value)
+            sample = with_value(sample, path, value)
+        return sample
+
+    def _boxes(self, value: Any, path: Path, size: tuple[int, int] | None) -> Any:
+        from torchvision import tv_tensors
+
+        if size is None:
+            raise ValueError("boxes need the size of their photo, which is None or is read as bytes")
+        boxes, form = recipes.as_tensor(value), self._kinds[path].detail.upper()
+        boxes = boxes if len(boxes) else boxes.reshape(0, 4)
+        return tv_tensors.BoundingBoxes(boxes, format=form, canvas_size=size[::-1])
 
     def _rows_like_boxes(self, sample: Any) -> set[Path]:
         """The columns that have a row for each box."""
@@ -211,39 +217,53 @@ class _OneCall(AlignedStep):
         boxes = counts.get(next(iter(self._photos), ()))
         return {path for path, count in counts.items() if count == boxes or boxes is None}
 
-    def _sanitized(self, step: Any, sample: Any, inputs: Any) -> Any:
-        """As `SanitizeBoundingBoxes`, which by itself finds only `labels`, and takes rows from any mask."""
+    def _sanitize(self, step: Any, passing: _Passing) -> None:
+        """As `SanitizeBoundingBoxes`, which by itself misses most columns, and takes rows from any mask."""
         from torchvision import tv_tensors
         from torchvision.transforms.v2.functional import convert_bounding_box_format, sanitize_bounding_boxes
 
-        boxes = value_at(sample, next(iter(self._photos)))
+        leaves, labels = list[Any](), ()
+        map_leaves(passing.take(), leaves.append)
+        with suppress(ValueError):  # by default it wants a key such as "labels"
+            labels = step._labels_getter(passing.take())
+        if (
+            boxes := next((leaf for leaf in leaves if isinstance(leaf, tv_tensors.BoundingBoxes)), None)
+        ) is None:
+            raise ValueError("SanitizeBoundingBoxes is given no boxes")
+        rows = [boxes, *(labels if isinstance(labels, tuple | list) else [labels])]
+        pictures = {id(_value(passing.sample, path)) for path in self._kinds.keys() - {*self.per_box}}
+        masks = [leaf for leaf in leaves if isinstance(leaf, tv_tensors.Mask) and id(leaf) not in pictures]
+        rows += [mask for mask in masks if mask.ndim > 2 and len(mask) == len(boxes)]
+        columns = {path: _value(passing.sample, path) for path in self.per_box}
+        columns = {path: value for path, value in columns.items() if _count(value) == len(boxes)}
         if boxes.is_floating_point() and boxes.shape[1] == 4:
             # In floats, x + width may pass the photo's edge by a hair, which would drop a sound box.
             corners = convert_bounding_box_format(boxes, new_format="XYXY")
             boxes = tv_tensors.wrap(corners.round(decimals=2), like=corners)
         _, valid = sanitize_bounding_boxes(boxes, min_size=step.min_size, min_area=step.min_area)
-        chosen = step.labels_getter(inputs) if callable(step.labels_getter) else ()
-        ids = set(map(id, chosen if isinstance(chosen, tuple | list) else [chosen])) - {id(None)}
-        for path in self._rows_like_boxes(sample) | {
-            p for p in self._columns if id(_value(sample, p)) in ids
-        }:
-            if isinstance(value := value_at(sample, path), list):
-                kept = _kept_objects(value, iter(valid.tolist()))
-            else:
-                kept = value[valid]
-                kept = tv_tensors.wrap(kept, like=value) if isinstance(value, tv_tensors.TVTensor) else kept
-            sample = with_value(sample, path, kept)
-        return sample
+
+        def kept(value: Any) -> Any:
+            if isinstance(value, list):
+                return _kept_objects(value, iter(valid.tolist()))
+            is_subclass = isinstance(value, tv_tensors.TVTensor)
+            return tv_tensors.wrap(value[valid], like=value) if is_subclass else value[valid.numpy()]
+
+        ids = {id(value) for value in rows if hasattr(value, "shape")}
+        passing.put(map_leaves(passing.take(), lambda leaf: kept(leaf) if id(leaf) in ids else leaf))
+        for path, value in columns.items():
+            passing.sample = with_value(passing.sample, path, kept(value))
 
 
-def _tensor(value: Any) -> Any:
-    return value if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value))
+def _tv_tensor(name: str, value: Any) -> Any:
+    """An `Image` or a `Mask`, with its bands first. A mask of one band that was a file has no axis for it."""
+    from torchvision import tv_tensors
 
-
-def _with_values(sample: Any, paths: Sequence[Path], values: Sequence[Any]) -> Any:
-    for path, value in zip(paths, values, strict=True):
-        sample = with_value(sample, path, value)
-    return sample
+    tensor = recipes.as_tensor(value)
+    if isinstance(value, Image.Image):
+        tensor = tensor.squeeze(0)
+    elif has_bands_last(tuple(tensor.shape)):
+        tensor = tensor.permute(2, 0, 1)
+    return getattr(tv_tensors, name)(tensor)
 
 
 def _has_box(item: Any) -> bool:
@@ -266,63 +286,6 @@ def _kept_objects(items: list[Any], valid: Iterator[bool]) -> list[Any]:
         elif not _has_box(item) or next(valid):
             kept.append(item)
     return kept
-
-
-class _InLockstep(AlignedStep):
-    """A v1 recipe, each of whose steps goes over the columns in turn, with the same random numbers.
-
-    A recipe that is for masks alone runs as it is written, but never blends.
-    """
-
-    def __init__(self, paths: Sequence[Path], function: Any, kinds: Mapping[Path, Kind]) -> None:
-        super().__init__(paths, function, kinds)
-        self._has_photo = len(paths) > 1 and any(kinds.get(path, PHOTO).name != "mask" for path in paths)
-        if self.is_certain:
-            _rebuilt(_recipe(function), self._for_a_mask)
-
-    def __call__(self, sample: Any, seeder: Seeder) -> Any:
-        paths = [path for path in self._paths if value_at(sample, path) is not None]
-        values = [value_at(sample, path) for path in paths]
-        masks = list(map(self._is_mask, paths, values))
-
-        def each(step: Any, values: list[Any]) -> list[Any]:
-            # The photos come last, since a colour step draws numbers only for them.
-            restore, results = seeder.capture(), list(values)
-            for place in sorted(range(len(values)), key=lambda place: not masks[place]):
-                restore()
-                results[place] = (self._for_a_mask(step) if masks[place] else step)(values[place])
-            return results
-
-        recipe = _rebuilt(_recipe(self._function), lambda step: partial(each, step))
-        return _with_values(sample, paths, recipe(values))
-
-    def _for_a_mask(self, step: Any) -> Callable[[Any], Any]:
-        from torchvision.transforms import InterpolationMode
-
-        if _name(step) in _GEOMETRY:
-            # The fill of a photo would be a class of its own.
-            changes = {"fill": 0} if self._has_photo and hasattr(step, "fill") else {}
-            if getattr(step, "interpolation", None) != InterpolationMode.NEAREST_EXACT:
-                changes |= {"interpolation": InterpolationMode.NEAREST}
-            return partial(_on_planes, altered(step, **changes))
-        if not self._has_photo:
-            return step  # type: ignore[no-any-return]
-        if _name(step) in _TO_TENSOR:
-            return lambda mask: (
-                image_to_tensor(mask, MASK) if isinstance(mask, Image.Image) else _tensor(mask)
-            ).long()
-        if _name(step) in _COLOUR:
-            return lambda mask: mask
-        raise UnalignedError(
-            f"The v1 recipe is shared with a mask, and it is not known what its step {type(step).__name__} "
-            "would do to the classes. Use `torchvision.transforms.v2`, or give that step to the photo alone, "
-            "as in {('image', 'mask'): geometry, 'image': step}."
-        )
-
-
-def _on_planes(step: Any, mask: Any) -> Any:
-    """v1 wants an axis of channels."""
-    return step(mask[None])[0] if isinstance(mask, torch.Tensor) and mask.ndim == 2 else step(mask)
 
 
 def check_repeatable(function: Callable[[Any], Any], value: Any, seeder: Seeder) -> None:

@@ -6,13 +6,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from streamkit.mds.annotated import settled
-from streamkit.mds.decoder import Decoder
+from streamkit.mds.annotated import may_be_tagged, settled_files
 from streamkit.read.stages.fetch import StoredColumn, StoredSample
 from streamkit.read.stages.spec import SampleSpec, value_at
-
-#: The bytes of an image file within which its EXIF data is looked for.
-_HEADER = 4096
 
 
 def decode_sample(spec: SampleSpec, stored: StoredSample, lazily: bool) -> Any:
@@ -31,13 +27,13 @@ def with_settled_photos(
     """Does for an earlier release's sample what an upload does now. `whole` reads all of its columns."""
     decoder, kinds = spec.decoder, spec.meaning.kinds
     parts = decoder.split(stored.data) if isinstance(stored.data, bytes) else stored.data
-    if not any(b"exif" in bytes(parts.get(photo, b"")[:_HEADER]).lower() for photo in spec.unsettled):
+    if not may_be_tagged(parts, kinds):
         return stored
-    data, names = whole().data, [name for name in (*kinds, "annotations", "info") if name in decoder.codecs]
-    witnesses = Decoder(decoder.schema, names, as_files=True)
-    values = witnesses.build(witnesses.split(data) if isinstance(data, bytes) else data, stored.nulls)
-    changed = {column: file.data for column, file in settled(values, kinds, "It").items() if column in parts}
-    return stored._replace(data={**parts, **changed})
+    data = whole().data
+    changed = settled_files(
+        decoder, kinds, decoder.split(data) if isinstance(data, bytes) else data, stored.nulls
+    )
+    return stored._replace(data={column: changed.get(column, part) for column, part in parts.items()})
 
 
 def decode_column(column: StoredColumn, rows: Any, stacked: bool) -> Any:

@@ -23,7 +23,6 @@ from streamkit.media.files import check_paged
 from streamkit.order.hashing import Hashes, Ints
 from streamkit.order.sequence import Order
 from streamkit.read.loader.stats import Stopwatch
-from streamkit.read.stages.aligned import UnalignedError
 from streamkit.read.stages.collate import BatchMemory, weigh
 from streamkit.read.stages.decode import decode_sample, with_settled_photos
 from streamkit.read.stages.fetch import (
@@ -31,6 +30,7 @@ from streamkit.read.stages.fetch import (
     StoredSample,
     fetch_whole,
 )
+from streamkit.read.stages.recipes import UnalignedError
 from streamkit.read.stages.seeding import PrivateSeeder, Seeder
 from streamkit.read.stages.spec import Path, SampleSpec, value_at
 from streamkit.read.stages.transform import Chains, RowOf, SampleTransform, functions_in
@@ -129,17 +129,19 @@ class SampleProcessor:
                 function.freeze()
         return self._snapshot
 
-    def served_meaning(self, relabelled: bool = False) -> Meaning:
-        """Of the columns that are read. It has no classes if a function may have changed the labels."""
-        kinds, classes = dict[str, Kind](), self.specs[-1].meaning.classes
+    def served_meaning(self, through_a_function: bool = False) -> Meaning:
+        """Of the columns that are read, less the boxes' formats and the labels that a function may change."""
+        kinds = dict[str, Kind]()
         for spec, transform in zip(self.specs, self.transforms, strict=True):
-            read = {field.name for _, field in spec.fields}
-            kinds |= {c: kind for c, kind in spec.meaning.kinds.items() if c in read and kind != UNKNOWN}
-            labels = [path for path, kind in spec.kinds.items() if kind.is_numbered]
-            relabelled |= not labels or any(
-                p[: len(outer)] == outer for p in labels for outer in transform.free
-            )
-        return Meaning(kinds, [] if relabelled or self.custom else classes)
+            free = [()] if through_a_function or self.custom else transform.free
+            for path, column in spec.fields:
+                kind, is_seen = (
+                    spec.kinds.get(path, UNKNOWN),
+                    any(path[: len(outer)] == outer for outer in free),
+                )
+                if kind != UNKNOWN and not (is_seen and (kind.is_numbered or kind.name == "boxes")):
+                    kinds[column.name] = kind
+        return Meaning(kinds, self.specs[-1].meaning.classes)
 
     @cached_property
     def seeder(self) -> Seeder:

@@ -9,7 +9,7 @@ from streamkit.mds.classes import Renumbering, renumbered
 from streamkit.mds.decoder import Decoder, ImageForms
 from streamkit.mds.images import FileCodec
 from streamkit.mds.index import Index, Layer
-from streamkit.mds.kinds import PHOTO
+from streamkit.mds.kinds import PHOTO, UNSETTLED
 from streamkit.mds.meaning import Meaning
 from streamkit.mds.schema import Field, Key
 from streamkit.stores.base import Buffer
@@ -64,7 +64,7 @@ class SampleSpec:
         self.ragged = [(path, self.final(path)) for path, field in self.fields if self._is_ragged(field)]
         #: The kind of each column that is read and has one.
         self.kinds = {path: meaning.kinds[f.name] for path, f in self.fields if f.name in meaning.kinds}
-        self.unsettled = [column for column, kind in meaning.kinds.items() if kind.detail == "unsettled"]
+        self.unsettled = UNSETTLED in meaning.kinds.values()
         #: Where a decoded sample has labels that change.
         self.renumbered = [path for path, f in self.fields if renumbering and f.name in meaning.numbered]
         #: Where the finished sample has images.

@@ -12,8 +12,9 @@ import torch
 from streamkit.augment import CompiledTransform, can_fuse, compile_transform
 from streamkit.augment.generators import GLOBAL_GENERATORS
 from streamkit.errors import ConfigError
-from streamkit.read.stages.aligned import aligned, check_repeatable, is_torchvision
+from streamkit.read.stages.aligned import aligned, check_repeatable
 from streamkit.read.stages.fetch import Bytes
+from streamkit.read.stages.recipes import has_own_code
 from streamkit.read.stages.seeding import Seeder
 from streamkit.read.stages.spec import Path, SampleSpec, value_at, with_value
 
@@ -58,7 +59,7 @@ class SampleTransform:
         #: The columns with a row for each box, as a finished sample has them, if boxes may be dropped.
         self.per_box = {spec.final(path) for joint in together for path in joint.per_box}
         #: The paths that code other than torchvision's sees.
-        self.free = [path for paths, function in steps if not is_torchvision(function) for path in paths]
+        self.free = [path for paths, function in steps if has_own_code(function) for path in paths]
         self._checks_left = _SAMPLES_CHECKED
         # A column that `columns` names twice, by itself and with its parent, is one array in two places.
         self._unshared = len({field.name for _, field in spec.fields}) == len(spec.fields)

@@ -51,8 +51,13 @@ class ObjectSource(Source):
         self.description = f"a {type(items).__name__}"
         self.probes = 10_000 if self._in_memory else 32
         if description := getattr(items, "data_description", None):
-            meaning = description.processor.served_meaning(relabelled=transform is not None)
-            self.kinds, self.metadata = meaning.kinds, {"classes": meaning.classes} if meaning.classes else {}
+            meaning = description.processor.served_meaning(transform is not None)
+            self.kinds, classes, is_sure = meaning.kinds, meaning.classes, bool(meaning.numbered)
+        else:  # as torchvision's `ImageFolder` has them
+            classes = list(getattr(items, "classes", ())) if hasattr(items, "class_to_idx") else []
+            is_sure = not (transform or getattr(items, "target_transform", None))
+        self.metadata = {"classes": classes} if classes and is_sure else {}
+        self.doubted_classes = [] if is_sure else classes
 
     def __len__(self) -> int:
         # The `len` of a StreamingDataset is one rank's part of an epoch.

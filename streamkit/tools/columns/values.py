@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from streamkit.catalog.file import CatalogFile
 from streamkit.errors import ConfigError, DataError, SampleError
+from streamkit.mds.annotated import may_be_tagged, settled_files
 from streamkit.mds.arrays import NumberCodec
 from streamkit.mds.decoder import Decoder, ImageForms
 from streamkit.mds.index import Index, no_catalog
@@ -177,7 +178,13 @@ class ComputedValues(Values):
     def of_shard(self, task: ShardTask) -> Iterator[Labelled]:
         (store, index), decoder = self._datasets[task.split], self._decoders[task.split]
         stored = stored_samples(store, index.layers_for(decoder.root), task.number)
+        kinds = meaning_of(index).kinds
         for number, (parts, nulls) in enumerate(stored, task.first):
+            if may_be_tagged(parts, kinds):
+                parts |= {
+                    column: memoryview(file)
+                    for column, file in settled_files(decoder, kinds, parts, nulls).items()
+                }
             key = ""
             if "key" in parts and isinstance(decoder.codecs["key"], TextCodec | NumberCodec):
                 key = f" (key {decoder.codecs['key'].decode(parts['key'])!r:.80})"
