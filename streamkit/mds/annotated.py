@@ -11,6 +11,7 @@ from streamkit.mds.kinds import Kinds, columns_of_kind, named_like_places, plane
 from streamkit.media.files import ImageFile, file_of, untagged
 from streamkit.media.orientation import orientation_of
 from streamkit.media.size import image_size
+from streamkit.quoting import flag
 from streamkit.stores.base import Buffer
 
 #: Width and height.
@@ -96,7 +97,7 @@ def settled(values: Mapping[str, Any], kinds: Kinds, label: str) -> dict[str, An
                 raise SampleError(
                     f"{label} has an image of {size[0]}x{size[1]}, and in {mask!r} a mask of "
                     f"{width}x{height}. Give them one size; or, if that does not lie on the image, add "
-                    f"`--kind {mask}=none`."
+                    f"`{flag('--kind', f'{mask}=none')}`."
                 )
     return {column: value for column, value in changed.items() if column in values}
 
