@@ -14,7 +14,7 @@ from streamkit.augment import CompiledTransform
 from streamkit.augment.steps.base import altered
 from streamkit.errors import ConfigError
 from streamkit.mds.images import image_to_tensor
-from streamkit.mds.kinds import MASK
+from streamkit.mds.kinds import MASK, has_bands_last
 
 _GEOMETRY = {
     *("CenterCrop", "ElasticTransform", "FiveCrop", "Pad", "RandomAffine", "RandomCrop", "Resize", "TenCrop"),
@@ -129,6 +129,7 @@ def for_a_mask(step: Any, beside_a_photo: bool) -> Any:
 
 def _class_numbers(mask: Any) -> torch.Tensor:
     tensor = as_tensor(mask)
+    tensor = tensor.permute(2, 0, 1) if has_bands_last(tuple(tensor.shape)) else tensor
     return tensor if tensor.is_floating_point() else tensor.long()  # a map of depths keeps its fractions
 
 
