@@ -92,8 +92,9 @@ def settled(values: Mapping[str, Any], kinds: Kinds, label: str) -> dict[str, An
             if size_of(values.get(mask)) == (size[1], size[0]) != size:
                 changed[mask] = _untagged(values[mask])
             width, height = size_of(changed.get(mask, values.get(mask))) or size
+            is_its_mask = len(photos) == 1 and isinstance(values.get(mask), ImageFile | Image.Image)
             # A mask may be stored smaller than its photo, as a map of depths often is.
-            if label and len(photos) == 1 and abs(width * size[1] / size[0] - height) > 1 + height / 50:
+            if label and is_its_mask and abs(width * size[1] / size[0] - height) > 1 + height / 50:
                 raise SampleError(
                     f"{label} has an image of {size[0]}x{size[1]}, and in {mask!r} a mask of "
                     f"{width}x{height}. Give them one size; or, if that does not lie on the image, add "
