@@ -234,7 +234,7 @@ def _agreeing(stores: Sequence[Store]) -> tuple[list[Store], Index]:
         retries, store.retries = store.retries, 0  # a mirror that is down must not hold up the start
         try:
             theirs = read_index(store)
-            same = [info.stored for info in theirs.shards] == [info.stored for info in index.shards]
+            same = [info.stored for info in theirs.all_shards] == [info.stored for info in index.all_shards]
             same = same and _same_ends(first, store, [i.stored for i in index.shards if not _is_hashed(i)])
         except (StoreError, DataError) as error:
             log.warning("A mirror cannot be checked now: %s", error)

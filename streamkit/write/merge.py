@@ -122,8 +122,14 @@ def _merge_folder(root: Store, mirrors: Sequence[Store]) -> dict[str, Index]:
     if not folders and INDEX_NAME not in names:
         raise NotFoundError(f"There is no dataset and no unfinished upload in {root.url}. Check the URL.")
     # A second `merge` must not pour train and val together.
-    if all(is_split(folder, current_index(root.child(folder))) for folder in folders):
+    splits = sorted(folder for folder in folders if is_split(folder, current_index(root.child(folder))))
+    if len(splits) == len(folders):
         return {}
+    if splits:
+        raise ConfigError(
+            f"{root.url} holds the split {splits[0]}, and a merge would pour held-out samples in with the "
+            "others. Merge within one split's folder, or list the datasets: merge_index([index, ...], out)."
+        )
     return {root.url: _join([root, *mirrors], sorted(folders, key=natural))}
 
 

@@ -3,7 +3,6 @@
 import os
 import threading
 import uuid
-import warnings
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
@@ -12,7 +11,7 @@ from functools import cached_property
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Never, Self
 
-from streamkit.errors import ConfigError, SampleError, StreamkitError, StreamkitWarning, UnsupportedError
+from streamkit.errors import ConfigError, SampleError, StreamkitError, UnsupportedError
 from streamkit.mds.classes import parse_classes
 from streamkit.mds.compression import check_compression
 from streamkit.mds.decoder import Decoder
@@ -224,8 +223,10 @@ class MDSWriter:
                 "empty, or give `columns` if an empty dataset will do."
             )
         if destination.current:
-            message = f"No sample was written, so the dataset at {url} is replaced by an empty one."
-            warnings.warn(message, StreamkitWarning, stacklevel=4)
+            raise SampleError(
+                f"No sample was written, so the dataset at {url} stays as it is. Check that the source is "
+                "not empty; to empty the dataset, delete its folder first."
+            )
         with destination.lock() as lock:
             destination.publish(EMPTY_INDEX, lock)
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,6 +17,7 @@ from streamkit.mds.shard import ShardBuilder
 from tests.support.children import in_child
 from tests.support.extras import need_module
 from tests.support.proxy import proxied
+from tests.support.uploads import run
 from tests.support.values import noise
 
 pytestmark = pytest.mark.colab
@@ -149,9 +151,32 @@ def test_a_writer_with_columns_and_no_samples_leaves_mosaics_empty_index(tmp_pat
     write(tmp_path / "c", [], columns=columns, mode="append")
     sk.merge_index(tmp_path)
     assert read(tmp_path) == [1, 2, 3]
-    with pytest.warns(sk.StreamkitWarning, match="replaced by an empty one"):
+    with pytest.raises(sk.SampleError, match="stays as it is.*delete its folder first"):
         write(tmp_path / "b", [], columns=columns, exist_ok=True)
+    assert read(tmp_path / "b") == [1, 2]
+    shutil.rmtree(tmp_path / "b")
+    write(tmp_path / "b", [], columns=columns, exist_ok=True)
     assert os.listdir(tmp_path / "b") == ["index.json"] and entries(tmp_path / "b") == []
+
+
+def test_a_merge_does_not_pour_splits_together(tmp_path):
+    for number, name in enumerate(("train", "val", "holdout")):
+        write(tmp_path / name, [number])
+    with pytest.raises(sk.ConfigError, match="holds the split train.*list the datasets"):
+        sk.merge_index(tmp_path)
+    sk.merge_index([str(tmp_path / name / "index.json") for name in ("train", "holdout")], tmp_path)
+    assert read(tmp_path) == [0, 2]
+
+
+def test_a_mirror_with_other_added_columns_is_refused(tmp_path):
+    places = [tmp_path / "main", tmp_path / "copy"]
+    write(places[0], [1, 2])
+    run("mirror", *places)
+    sk.add_columns(places[0], lambda sample: {"n": 7}, replace=True, progress=False, workers=1)
+    with pytest.raises(sk.ConfigError, match="not mirrors. Run `streamkit mirror`"):
+        sk.StreamingDataset(places[::-1])
+    run("mirror", *places)
+    assert [sample["n"] for sample in sk.StreamingDataset(places[::-1])] == [7, 7]
 
 
 @pytest.mark.parametrize("package", ["streamkit", "streaming"])
