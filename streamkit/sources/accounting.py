@@ -9,100 +9,130 @@ from streamkit.errors import ConfigError, SampleError
 from streamkit.quoting import flag
 from streamkit.sources.documents.document import TABLE_NAME, Document
 from streamkit.sources.files.listing import Listing
-from streamkit.sources.files.names import PATH_HEADING, bare_name, base_name
+from streamkit.sources.files.names import PATH_HEADING, bare_name, base_name, split_in
 from streamkit.sources.files.values import is_media
 from streamkit.sources.question import Question
 from streamkit.sources.request import MOST_DOCUMENTS, SourceRequest
 from streamkit.sources.tables.parsing import read_table
 from streamkit.units import MB
 
-#: `train-00001-of-00003.parquet`; and with no count, `part-001.jsonl` or `001.tar`.
+#: `train-00001-of-00003.parquet`; and with no count, `part-001.jsonl` or `001.tar`. A hash may follow.
 _IN_A_SERIES = re.compile(
     r"(?P<stem>.*?)(?<!\d)(?P<number>\d+)"
-    r"(?:-of-(?P<total>\d+)[^/.]*|(?<=\d{3})(?<!\d{7})(?=\.tar)|(?P<piece>))(?P<ending>\.[^/\d][^/]*)",
+    r"(?:-of-(?P<total>\d+)[^/.]*|(?<=\d{3})(?<!\d{7})(?=\.tar)|(?P<piece>|-[-0-9a-f]{32,}))"
+    r"(?P<ending>\.[^/\d][^/]*)",
     re.S,
 )
 _PIECE = re.compile(r"(?:shard|part|chunk)[-_.]?$")
-_CHECKSUMS = re.compile(r"(?i)md5|sha\d|checksum")
+_SERIES_WORD = rb"\d-of-\d|shard|part|chunk"
+_NO_LABELS = re.compile(r"(?i)md5|sha\d|checksum|readme|\.(?:md|py|ipynb|html|log)$")
 #: A file that names this many others is about them, however large the source.
 _MANY_NAMES = 10
 
 
-def check_series(listing: Listing, skip: bool) -> None:
-    """The files of a numbered series must all be there, and be of one export."""
+def check_series(listing: Listing, request: SourceRequest, of_rows: bool) -> None:
+    """The files of a numbered series must all be there, once. With `of_rows`, any file may be a piece."""
     unused = set(listing.unused)
-    files = {listing[n]: n not in unused for n in listing.search(rb"\d-of-\d|shard|part|chunk")}
+    files = dict.fromkeys(request.own_files.unchosen, False)
+    files |= {listing[n]: n not in unused for n in listing.search(rb"\d" if of_rows else _SERIES_WORD)}
     files |= {member.archive: True for member in listing.members.values()}
-    numbers, totals = defaultdict(set), defaultdict(set)
+    numbers, totals, taken = defaultdict(set), defaultdict(set), dict[object, str]()
     for name, is_used in files.items():
         match = _IN_A_SERIES.fullmatch(name)
-        if match and not is_media(name) and (match["piece"] is None or _PIECE.search(match["stem"])):
-            series = match["stem"], match["ending"]
-            numbers[series, match["total"]].add(int(match["number"]))
-            if is_used:
-                totals[series].add(match["total"])
+        # Spark skips the numbers that have no rows in a partition.
+        if not match or is_media(name) or (match["piece"] and "=" in name):
+            continue
+        series, total, number = (match["stem"], match["ending"]), match["total"], int(match["number"])
+        numbers[series, total].add(number)
+        if is_used and (of_rows or match["piece"] is None or _PIECE.search(match["stem"])):
+            totals[series].add(total)
+            if total and (twin := taken.setdefault((series, total, number), name)) != name:
+                raise ConfigError(
+                    f"{twin} and {name} in {listing.url} have one number, so samples may come twice. Remove "
+                    "the older files."
+                )
     for (stem, ending), counts in totals.items():
         total = max(counts, key=str)
         found, pattern = numbers[(stem, ending), total], f"{stem}*{f'-of-{total}*' if total else ''}{ending}"
         if len(counts) > 1:
             raise ConfigError(
                 f"{listing.url} holds {stem}* in series of {' and of '.join(sorted(map(str, counts)))} "
-                "files, so samples may come twice. Remove the older files, or end the source with the glob "
-                f"{pattern}."
+                "files, so samples may come twice. Remove the older files, or end the source with "
+                f"{flag('the glob', pattern)}."
             )
         wanted = int(total or max(found) - min(found) + 1)
-        if len(found) < wanted and not (listing.is_one_file and len(files) == 1):
+        # Years, ids and offsets are numbers too, but they do not count up from 0 or 1.
+        counts_up = min(found) <= 1 and 2 * len(found) > wanted
+        is_counted = total or counts_up or _PIECE.search(stem) or ".tar" in ending
+        if is_counted and len(found) < wanted and not (listing.is_one_file and len(files) == 1):
             gap = f"Only {len(found):,} of the {wanted:,} files {pattern} are in {listing.url}."
-            if not skip:
+            if not request.skip:
                 raise SampleError(gap)
             listing.left_out.append(gap)
 
 
-def about_samples(documents: Sequence[Document], listing: Listing) -> list[Document]:
-    """Those among whose words are many of the other files' names. They need not be sound tables."""
+def about_samples(documents: Sequence[Document], listing: Listing) -> dict[Document, set[str]]:
+    """Those among whose words are many of the other files' names, with these. They need not be tables."""
     words = {document: _words(document) for document in documents}
     wanted, named, count = set().union(*words.values()), set(), 0
-    if not wanted:
-        return []
-    for name in listing:
-        if not TABLE_NAME.search(name):
+    own_names = {document.name for document in documents}
+    for name in listing if wanted else ():
+        if not (TABLE_NAME.search(name) or name in own_names):
             named |= wanted & {base_name(name), bare_name(name)}
             count += 1
-    enough = min(count // 2 + 1, max(3, count / 8), _MANY_NAMES)
-    return [document for document, own in words.items() if len(own & named) >= enough]
+    most, found = count // 2 + 1, {}
+    for document, own in words.items():
+        names = own & named
+        numbers = set(filter(str.isdigit, names))
+        # Any file has numbers in it. So it takes many, and in a table also a heading such as `id`.
+        has_ids = any(map(PATH_HEADING.search, own))
+        enough = min(most, max(3, count / 8))
+        if (
+            len(names - numbers) >= min(enough, _MANY_NAMES)
+            or ((has_ids and len(numbers) >= enough) if document.format else len(numbers) >= max(most, 5))
+            or (split_in(document.name) and names and names == own)
+        ):
+            found[document] = names
+    return found
 
 
 def _words(document: Document) -> set[str]:
-    words = set()
     with suppress(SampleError):  # a damaged file says nothing
         if document.is_columnar:
             columns = read_table(document, most=1).columns
-            words = {base_name(str(cell)) for cells in (columns, *columns.values()) for cell in cells}
-        else:
-            words = document.words()
-    # Any file has numbers in it, so they count as names only in a table with a heading such as `id`.
-    has_ids = any(map(PATH_HEADING.search, words)) and document.format
-    return {word for word in words if has_ids or not word.isdigit()}
+            return {base_name(str(cell)) for cells in (columns, *columns.values()) for cell in cells}
+        if _is_likely_text(document.name) or b"\0" not in document.start(4096):
+            return document.words()
+    return set()
 
 
-def check_left_out_tables(request: SourceRequest, as_found: str) -> None:
+def _is_likely_text(name: str) -> bool:
+    return name.endswith(".txt") or bool(TABLE_NAME.search(name))
+
+
+def check_left_out_tables(request: SourceRequest, as_found: str, has_classes: bool = False) -> None:
     """A file that names the samples holds their labels or splits. `as_found` has flags that do without."""
     if request.option:
         return
     listing = request.listing
-    texts = [n for n in listing.unused if TABLE_NAME.search(listing[n]) or listing[n].endswith(".txt")]
-    documents = [one for one in request.documents(texts)[:MOST_DOCUMENTS] if not _CHECKSUMS.search(one.name)]
-    has_few_files = len(listing) <= MOST_DOCUMENTS
-    for document in documents:
-        if has_few_files and document.format and document.start(MB).count(b"\n") > 10 * len(listing):
+    spare = request.documents(n for n in listing.unused if not is_media(listing[n]))
+    spare.sort(key=lambda document: not _is_likely_text(document.name))
+    documents = [one for one in spare[:MOST_DOCUMENTS] if not _NO_LABELS.search(one.name)]
+    for document in documents if len(listing) <= MOST_DOCUMENTS and not has_classes else ():
+        if document.format and document.start(MB).count(b"\n") > 10 * len(listing):
             raise Question(
                 f"{document.url} has far more rows than there are files beside it, so it may be the data.",
                 {"For its rows": f"{flag('--table', document.name)} --rows", "For the other files": as_found},
             )
     lists = about_samples(documents, listing)
-    for document in lists:
-        # One list of nothing but names adds nothing, but several are splits.
-        if len(lists) > 1 or document.is_columnar or re.search(rb"\S[ \t,;|]+\S", document.start(4096)):
+    for document, names in lists.items():
+        # A list of nothing but names adds at most a split, which the files' own paths may give too.
+        split = split_in(document.name)
+        for name in listing if split else ():
+            if split_in(name)[:3] == split[:3]:
+                names -= {base_name(name), bare_name(name)}
+        divides = names and (len(lists) > 1 or split[:3] not in ("", "tra"))
+        if divides or document.is_columnar or re.search(rb"\S[ \t,;|]+\S", document.start(4096)):
             raise Question(
                 f"{document.url} mentions files of the source, and what it says of them would be left out. "
                 "A table needs their paths in a column of their own, set apart by commas or tabs.",

@@ -57,7 +57,7 @@ def detect(request: SourceRequest) -> Source:
     if not request.option:
         check_split_names(source.split_names, request.listing.url)
     if source.listing:
-        check_series(source.listing, request.skip)
+        check_series(source.listing, request, of_rows=not isinstance(source, FileSource))
         if source.listing.left_out and not request.progress:  # the upload prints nothing then
             log.warning(
                 "%s", visible(printable(f"In {source.listing.url}: {' '.join(source.listing.left_out)}"))

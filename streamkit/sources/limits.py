@@ -6,6 +6,8 @@ LONGEST_LINE = 64 * MB
 #: A shard's offsets have 32 bits, so no sample can be larger.
 LARGEST_SAMPLE = 4 * GB
 MOST_COLUMNS = 50_000
+#: In one line of JSON. Each takes some twenty times its text in memory.
+MOST_CONTAINERS = 2_000_000
 #: The size that any file may unpack to, and how many times its own beyond that.
 STREAMED = 256 * MB, 10_000
 #: As Python's values, a text takes many times its size.
@@ -19,6 +21,13 @@ class TooLarge(ValueError):
 def check_line(number: int, size: int) -> None:
     if size > LONGEST_LINE:
         raise TooLarge(f"line {number} is over the limit of 64MB; keep large values in files that it names")
+
+
+def check_json_line(number: int, line: bytes) -> None:
+    if len(line) > MOST_CONTAINERS:
+        check_line(number, len(line))
+        if line.count(b"{") + line.count(b"[") > MOST_CONTAINERS:
+            raise TooLarge(f"line {number} is over the limit of {MOST_CONTAINERS:,} lists and objects")
 
 
 def check_sample(size: float) -> None:

@@ -54,7 +54,7 @@ def test_two_exports_of_one_series_are_not_poured_together(src, out, kind):
     put(src, {f"d-{n}-of-{count}.{kind}": PIECES[kind](n) for count in (2, 3) for n in range(count)})
     with pytest.raises(sk.ConfigError, match="series of 2 and of 3") as raised:
         convert(src, out)
-    assert convert(src / str(raised.value).split()[-1].removesuffix("."), out).samples == {"": 3}
+    assert convert(src / shlex.split(str(raised.value))[-1].removesuffix("."), out).samples == {"": 3}
 
 
 @pytest.mark.parametrize("form", ["part-{}.jsonl", "{:05}.tar"])

@@ -38,6 +38,14 @@ def many_lines(path):
     path.write_bytes(bz2.compress(b'{"x": 0}\n' * MB) * 40)
 
 
+def many_objects(path):
+    path.write_bytes(gzip.compress(b'{"x": [' + b"{}," * 20 * MB + b"{}]}\n"))
+
+
+def short_lines(path):
+    path.write_bytes(gzip.compress(b'{"x":1}\n' * MB) * 25)
+
+
 def many_keys(path):
     path.write_text("".join(f'{{"k{n}": 0}}\n' for n in range(60_000)))
 
@@ -75,6 +83,8 @@ def sparse_file(path):
 FILES = {
     "line.jsonl.gz": (long_line, "line 1 is over the limit of 64MB"),
     "lines.jsonl.bz2": (many_lines, "10,000 times"),
+    "objects.jsonl.gz": (many_objects, "2,000,000 lists and objects"),
+    "short.jsonl.gz": (short_lines, "10,000 times"),
     "sheet.csv.bz2": (many_lines, "200 times"),
     "keys.jsonl": (many_keys, "50,000 columns"),
     "cells.csv": (many_cells, "50,000 columns"),

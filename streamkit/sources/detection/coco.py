@@ -168,7 +168,7 @@ def _boxes(annotations: list[dict[str, Any]]) -> tuple[np.ndarray, np.ndarray]:
         ):  # a caption, or a label for the whole image
             continue
         try:
-            box = box or box_around(outline)
+            box = box_around(outline) if outline and not any(box or ()) else box
             if not isinstance(box, list) or len(box) != 4 or not all(abs(float(n)) < 1e38 for n in box):
                 raise ValueError
             boxes.append([float(number) for number in box])

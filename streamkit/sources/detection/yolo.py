@@ -115,6 +115,8 @@ class YoloSource(ListedSource):
             splits[split] = []
             for place in places:
                 found = self._find(split, place, config.root, split_name(document.name)[0])
+                if found and len(places) > 1 and extension(place) not in IMAGES:
+                    self._check_labelled(split, found, place)
                 splits[split] += found or []
                 absent += [f"`{split}: {place}`"] if found is None else []
         for split, images in splits.items():
@@ -169,16 +171,20 @@ class YoloSource(ListedSource):
         )
         return next((number for number in found if number is not None), None)
 
+    def _check_labelled(self, split: str, images: Sequence[str], place: str = "") -> None:
+        may_be_bare = self._keeps_bare or split.startswith("test")
+        if images and not may_be_bare and all(self._label_of(image) is None for image in images):
+            raise Question(
+                f"No image of {place or f'the split {split}'} in {self.listing.url} has a label file, such "
+                f"as {_label_name(images[0])}.txt. Copy them there.",
+                {"If the images are all backgrounds,": "--optional labels"},
+            )
+
     def _add_split(self, split: str, images: Sequence[str]) -> None:
         labels = list(map(self._label_of, images))
         lacking = labels.count(None)
         unlabelled = 0 < lacking == len(images) and not self._keeps_bare
-        if unlabelled and not split.startswith("test"):
-            raise Question(
-                f"No image of the split {split} in {self.listing.url} has a label file, such as "
-                f"{_label_name(images[0])}.txt. Copy them there.",
-                {"If the images are all backgrounds,": "--optional labels"},
-            )
+        self._check_labelled(split, images)
         if lacking:
             what = "so the split has no boxes" if unlabelled else "and are backgrounds, with no boxes"
             self.notes.append(f"{lacking:,} of {len(images):,} images in {split} have no label file, {what}.")

@@ -33,7 +33,7 @@ _ENDINGS = {
 #: The names of the files that may be tables.
 TABLE_NAME = re.compile(rf"(?i:{'|'.join(_ENDINGS.values())}|\.json)$")
 _STARTS = {JSON_LIST: r"\s*\[\s*\{", JSON_LINES: r"\s*\{.*\}\s*\n\s*\{"}
-_WORD_BREAKS = re.compile(r"[\s,;|:=\"'()\[\]{}]+")
+_WORD_BREAKS = re.compile(r"[\s,;|:=#<>\"'()\[\]{}]+")
 _CELL_BREAKS = re.compile(r"[\r\n\t,;|\"]+")
 
 

@@ -84,13 +84,13 @@ class FileFinder:
                 self._by_stem.setdefault(loosely(stem), []).append(number)
         self._splits = set(map(_split_kind, {name.rpartition("/")[0] for name in names}))
 
-    def _named(self, path: str, bare: bool) -> list[int]:
+    def named(self, path: str, bare: bool) -> list[int]:
         name = "".join(_parts(path)[-1:])
         return self._by_name.get(name) or (self._by_stem.get(loosely(name), []) if bare else [])
 
     def knows(self, path: str, bare: bool = False) -> bool:
         """Whether any file has this name; with `bare`, also if an extension must be added."""
-        return bool(self._named(path, bare))
+        return bool(self.named(path, bare))
 
     def _by_ending(self, numbers: list[int]) -> dict[Parts, list[int]]:
         """Files of one name, by each run of folders that they end in. Thousands can share a name."""
@@ -106,7 +106,7 @@ class FileFinder:
     def _match(self, written: WrittenPath) -> Match | str:
         """The likeliest file, or what is wrong."""
         path, document, bare, avoid = written
-        numbers = self._named(path, bare)
+        numbers = self.named(path, bare)
         if avoid:
             numbers = [number for number in numbers if not self.names[number].startswith(avoid)]
         if not numbers:

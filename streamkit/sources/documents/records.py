@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from streamkit.sources.base import Skip
 from streamkit.sources.documents.paths import ABSENT, WrittenPath
-from streamkit.sources.documents.splits import name_splits
+from streamkit.sources.documents.splits import check_split_column, name_splits
 from streamkit.sources.files.listed import ListedSource
 from streamkit.sources.folders.columns import optional_flags
 from streamkit.sources.request import SourceRequest
@@ -32,6 +32,10 @@ def add_records(
     """Fill `source` with the records of each document. `option` is the flag that names such documents."""
     alike = len({frozenset({*own[0].paths, *own[0].fields}) for own in records.values() if own}) == 1
     splits = name_splits(list(records), option, bool(request.chosen), alike)
+    moves = {
+        (name, one.split or "") for name, own in zip(splits, records.values(), strict=True) for one in own
+    }
+    check_split_column(moves, request.listing.url)
     paths = [path for own in records.values() for record in own for path in record.paths.values()]
     files = request.finder.resolve(paths) if paths else {}
     for default, own in zip(splits, records.values(), strict=True):

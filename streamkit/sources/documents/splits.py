@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from difflib import get_close_matches
 
 from streamkit.errors import ConfigError
@@ -53,6 +53,22 @@ def _differences(names: Sequence[str]) -> tuple[str, list[str], str]:
     end = os.path.commonprefix([name.removeprefix(start)[::-1] for name in names])[::-1]  # noqa: RUF071
     end = re.sub(r"^[^\W_]+", "", end)
     return start, [name.removeprefix(start).removesuffix(end) for name in names], end
+
+
+def check_split_column(moves: Collection[tuple[str, str]], place: str) -> None:
+    """`moves` pairs the split of a file's name with each that its rows have. A column may only divide one."""
+    kinds = {(split_in(own)[:3], split_in(given)[:3]): (own, given) for own, given in sorted(moves)}
+    named = {own for own, _ in kinds}
+    for (own, given), names in kinds.items():
+        if (
+            own
+            and given not in ("", own)
+            and (given in named or (given == "tra" and (own, own) not in kinds))
+        ):
+            raise ConfigError(
+                f"In {place}, a file of the split {names[0]} has rows whose `split` is {names[1]}. To go by "
+                "the files' names, rename that column; to go by the column, rename the files."
+            )
 
 
 def check_split_names(names: Iterable[str], place: str) -> None:

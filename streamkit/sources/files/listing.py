@@ -57,6 +57,8 @@ class Listing(Sequence[str]):
         #: The numbers of the files that are in no sample, and the names of hidden and system files.
         self.unused = array("q")
         self.junk: list[str] = []
+        #: The names that a glob has passed over, which are no gaps in a series.
+        self.unchosen: list[str] = []
         self._names = bytearray()
         self._ends = array("q", [0])
         self._versions = array("Q")
@@ -181,13 +183,13 @@ def scan(
     ours = tuple(url.removeprefix(root) for url in urls if url.startswith(root) and url != root)
     listing = Listing(store, store.url_of(only.name if only else glob))
     entries: Iterable[Entry] = [only] if only else store.entries()
-    if glob:
-        pattern = re.escape(glob.rstrip("/")).replace(r"\*\*/", "(?:.*/)?").replace(r"\*", "[^/]*")
-        matches = re.compile(pattern.replace(r"\?", "[^/]") + "(?:/|$)", re.S).match
-        entries = (entry for entry in entries if matches(entry.name))
+    pattern = re.escape(glob.rstrip("/")).replace(r"\*\*/", "(?:.*/)?").replace(r"\*", "[^/]*")
+    matches = re.compile(pattern.replace(r"\?", "[^/]") + "(?:/|$)", re.S).match
     sharded = set()
     for entry in passing_bar(entries, "Listing", "files", progress):
-        if not entry.name.startswith(ours):
+        if glob and not matches(entry.name):
+            listing.unchosen.append(entry.name)
+        elif not entry.name.startswith(ours):
             listing.add(entry.name, entry.size, entry.version)
             if ".mds" in entry.name and _SHARD.fullmatch(base := entry.name.rpartition("/")[2]):
                 sharded.add(entry.name.removesuffix(base))

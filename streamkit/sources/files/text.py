@@ -1,5 +1,6 @@
 """Bytes as text."""
 
+import codecs
 import json
 import re
 
@@ -8,6 +9,8 @@ _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 
 def decode_text(data: bytes, encoding: str | None = None) -> str:
     """UTF-8, UTF-16 or UTF-32 unless an `encoding` is given, with plain newlines. Raises ValueError."""
+    if data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
+        encoding = None  # the file names its own
     try:
         return data.decode(encoding or json.detect_encoding(data)).replace("\r\n", "\n")
     except UnicodeDecodeError as error:

@@ -111,6 +111,8 @@ def single_files(survey: Survey) -> Layout:
     pattern = _with_late_split(survey, patterns[0], cuts)
     if "{label}" not in pattern and _has_classes(survey, pattern, cuts):
         pattern = pattern.replace("{key}", "{label}/{key}")
+    if pattern.startswith(survey.wrapper + "{key}") and survey.wrapper.startswith(survey.outer):
+        pattern = survey.outer + pattern.removeprefix(survey.wrapper)
     layout = group_files(survey.names, one_column(pattern))
     if layout.clashes and pattern.endswith("{image}"):  # 1.jpg and 1.png, which only whole names tell apart
         first, second = sorted(survey.names[number] for number in layout.clashes[0])

@@ -28,7 +28,7 @@ def open_folder(request: SourceRequest) -> Source:
     if isinstance(layout, Question):
         raise layout
     source = FolderSource(request, layout)
-    check_left_out_tables(request, layout.flags)
+    check_left_out_tables(request, layout.flags, layout.labelled)
     if request.rows is None and not any(map(is_media, layout.patterns.values())):
         check_whole_files(request, source, may_be_many=is_guess and not is_raw and not request.appends)
     return source

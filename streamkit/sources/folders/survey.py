@@ -13,6 +13,7 @@ from streamkit.sources.files.names import (
     SPLIT_WORD,
     common_folder,
     extension,
+    is_paperwork,
     mark_splits,
     natural,
     split_in,
@@ -68,6 +69,8 @@ class Survey:
         if not sample:
             sample = some_of(names)
             side = side_files(sample)
+        #: The folders around the samples and the side files too. Keys start below them.
+        self.outer = common_folder([name for name in sample if not is_paperwork(name)])
         self.sample = [name for name in sample if name not in side] or list(sample)
         #: How many of the names are known to be in no sample.
         self.side_count = len(sample) - len(self.sample)

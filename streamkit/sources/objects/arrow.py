@@ -131,7 +131,7 @@ def spooled_source(
             )
             first += len(table)
     if divide:
-        files.divide(reader)
+        files.divide(reader, "the table")
     source = with_classes(files.source(request, reader), values.columns)
     source.is_private, source.notes = True, [*source.notes, *note_on_dry_run(request, source)]
     return source

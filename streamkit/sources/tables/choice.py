@@ -18,6 +18,7 @@ from streamkit.sources.files.names import (
     base_name,
     extension,
     is_paperwork,
+    mark_splits,
     natural,
     split_in,
 )
@@ -50,6 +51,13 @@ def open_tables(request: SourceRequest) -> Source | None:
     tables = [] if cuts_arrays else request.chosen or _main_tables(request)
     if not tables or not (request.table or tables[0].format):
         return None
+    stems = dict[str, str]()
+    for name in (table.name for table in tables):
+        if (twin := stems.setdefault(stem := TABLE_NAME.sub("", name), name)) != name:
+            raise Question(
+                f"{twin} and {name} in {request.own_files.url} may hold the same rows. If not, rename one.",
+                {f"For {one}": flag("--table", f"*{one.removeprefix(stem)}") for one in (twin, name)},
+            )
     if tables[0].format not in (SHEET, "") and not _names_files(request, tables):
         return _streamed(request, tables)
     listed = [read_listed(request, document) for document in tables]
@@ -81,14 +89,19 @@ def _main_tables(request: SourceRequest) -> list[Document]:
         if like not in known:
             known[like] = document.format
         by_format[known[like]].append(document)
-    others += [document.file for document in by_format.pop("", [])]
+    unsure = by_format.pop("", [])
     if not by_format:
         return []
     tables, *lesser = sorted(by_format.values(), key=_size, reverse=True)
+    # A `test.json` with one line shows no rows, but the `train.json` beside it does.
+    forms = {mark_splits(table.name) for table in tables}
+    tables += [one for one in unsure if mark_splits(one.name) in forms]
+    others += [one.file for one in unsure if mark_splits(one.name) not in forms]
     if not _are_the_data(tables, others):
         return []
+    splits = {"", *(split_in(table.name) for table in tables)}
     for rivals in lesser:
-        if 2 * _size(rivals) > _size(tables) or any(split_in(rival.name) for rival in rivals):
+        if 2 * _size(rivals) > _size(tables) or any(split_in(rival.name) not in splits for rival in rivals):
             kinds = sorted((tables[0], rivals[0]), key=lambda table: table.format)
             raise Question(
                 f"{listing.url} holds both {kinds[0].format} and {kinds[1].format} files.",
@@ -112,14 +125,18 @@ def _are_the_data(tables: Sequence[Document], others: Sequence[File]) -> bool:
     outweigh = _size(tables) >= 2 * sum(file.size for file in others)
     are_notes = len(others) <= _FEW_FILES and {extension(file.name) for file in others} <= KNOWN - set(ARRAYS)
     if first.format not in (SHEET, JSON_LIST):
-        return outweigh or (are_notes and first.is_columnar)
+        return outweigh or (are_notes and (first.is_columnar or any(_is_long(one, others) for one in tables)))
     # These formats also hold single samples, such as the recordings `1.csv` and `2.csv`.
     numbered = len({re.sub(r"\d+", "", name) for name in names}) < len(names)
     if len(tables) > 1 and (numbered or not any(map(split_in, names))):
         return False
     if any(is_media(file.name) for file in others):  # a long table beside a few plots
-        return are_notes and first.start(MB).count(b"\n") > 10 * len(others)
+        return are_notes and _is_long(first, others)
     return outweigh or are_notes
+
+
+def _is_long(table: Document, others: Sequence[File]) -> bool:
+    return table.start(MB).count(b"\n") > 10 * len(others)
 
 
 def _names_files(request: SourceRequest, tables: Sequence[Document]) -> bool:
@@ -170,7 +187,7 @@ def _streamed(request: SourceRequest, tables: Sequence[Document]) -> Source:
     else:
         source = json_source(request, tables, splits)
     source.store = tables[0].store
-    source.description, source.listing = f"rows in {len(tables):,} {tables[0].format} file(s)", listing
+    source.description, source.listing = f"rows in {len(tables):,} {kept[0].format} file(s)", listing
     used = set(names)
     rest = [n for n, name in enumerate(listing) if name not in used and not _goes_along(name)]
     listing.leave_out(rest, "beside the rows")

@@ -14,6 +14,11 @@ from streamkit.sources.tables.csv_rows import NamesFile, Row
 _ROWS_LOOKED_AT = 1000
 _NUMBER = re.compile(r"\s*[-+\u2212]?(?:[0-9.,' \u00a0\u202f]*[0-9](?:[eE][-+]?[0-9]+)?|[iI]nf)\s*")
 _SENTENCE = re.compile(r"[.!?\u3002]$|(?:\S+\s+){5}")
+_ADDRESS = re.compile(r"\w+://\S+|[-0-9a-f]{16,}")
+_USUAL_HEADING = re.compile(
+    r"(?i)(?:\w+[ _])?(?:text|sentence|comment|review|tweet|message|content|title|question|answer|prompt"
+    r"|label|class|category|name|id)[ _]?\d?"
+)
 
 
 def find_header(rows: Sequence[Row], url: str, names_file: NamesFile) -> tuple[list[str], int]:
@@ -29,6 +34,12 @@ def find_header(rows: Sequence[Row], url: str, names_file: NamesFile) -> tuple[l
 
     for place, cells in enumerate(table):
         like, unlike = compare(place)
+        # Text resembles text easily, so a usual heading that its column lacks outweighs that.
+        is_named = set(like) <= {"repeated", "sentence"} and any(
+            _USUAL_HEADING.fullmatch(cell) and not any(cell in row[n : n + 1] for row in table[place + 1 :])
+            for n, cell in enumerate(cells)
+        )
+        like = [] if is_named else like
         if _counts_up(cells) and len(like) == len(cells) and "repeated" in like:
             raise _header_or_row(rows[place][0], url)
         if like and not unlike and not _counts_up(cells):
@@ -42,6 +53,8 @@ def find_header(rows: Sequence[Row], url: str, names_file: NamesFile) -> tuple[l
             continue
         is_headed = any(map(PATH_HEADING.search, cells))
         if {"number", "repeated"}.intersection(like) and not (is_headed or _counts_up(cells)):
+            raise _header_or_row(rows[place][0], url)
+        if not (unlike or is_named or _counts_up(cells) or _may_be_names(cells, table[place + 1 :])):
             raise _header_or_row(rows[place][0], url)
         next_like, next_unlike = compare(place + 1) if table[place + 2 :] else ([], [])
         if next_like or not next_unlike or is_headed:
@@ -67,8 +80,9 @@ def _compare(cells: list[str], below: list[list[str]], names_file: NamesFile) ->
         if cell in values and (has_form or len(set(values)) <= len(values) / 2 + 1):
             like.append("repeated")
         elif has_form and (_form(cell, names_file) == usual or _shape(cell) == _shape(values[0])):
-            like.append(usual)
-        elif has_form and usual != "sentence":
+            # A survey has a question above its answers.
+            like += [] if cell.endswith("?") and not any("?" in value for value in values) else [usual]
+        elif has_form and (usual != "sentence" or re.fullmatch(r"[a-z_]+", cell)):
             unlike.append(cell)
     return like, unlike
 
@@ -81,7 +95,18 @@ def _form(cell: str, names_file: NamesFile) -> str:
         return "sentence"
     if extension(cell) in KNOWN or names_file(cell):
         return "file"
+    if _ADDRESS.fullmatch(cell):
+        return "address"
     return _shape(cell) if _shape(cell) != cell else ""
+
+
+def _may_be_names(cells: list[str], below: list[list[str]]) -> bool:
+    """A name has a word or two, or more than any value in its column. It is no statement."""
+    columns = zip_longest(cells, *below, fillvalue="")
+    return not any(cell.endswith(".") and " " in cell for cell in cells) and all(
+        cell.count(" ") < 2 or all(value.count(" ") < cell.count(" ") for value in values)
+        for cell, *values in columns
+    )
 
 
 def _shape(cell: str) -> str:

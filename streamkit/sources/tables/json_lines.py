@@ -1,12 +1,11 @@
 """JSON Lines files and JSON lists of records, read a line at a time."""
 
 import json
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from streamkit.mds.columns import JsonValue
 from streamkit.sources.base import Skip, reading
 from streamkit.sources.chunks import Chunk, ChunkedSource
 from streamkit.sources.documents.document import Document
-from streamkit.sources.limits import LONGEST_LINE, STREAMED, check_columns, check_growth, check_line
+from streamkit.sources.limits import LONGEST_LINE, STREAMED, check_columns, check_growth, check_json_line
 from streamkit.sources.request import SourceRequest
 from streamkit.sources.tables.json_types import ANY, Kind, example_of, kind_of, typed_row
 from streamkit.sources.tables.rows import KeyedReader, RowFiles, different_columns
@@ -24,6 +23,8 @@ from streamkit.units import MB
 
 NOT_AN_OBJECT = "it is not a JSON object in UTF-8. For another encoding, add the likes of --encoding cp1252"
 _RUN_BYTES, _MOST_BAD_LINES = 4 * MB, 100
+#: What a row costs beyond its text, as in Parquet.
+_ROW_BYTES = 256
 
 
 class LineRun(NamedTuple):
@@ -61,7 +62,7 @@ def lines_of(document: Document, run: LineRun | None = None) -> Iterator[Iterato
 
 
 def parse_line(line: bytes, number: int = 0) -> dict[str, Any] | None:
-    check_line(number, len(line))
+    check_json_line(number, line)
     try:
         row = json.loads(line.decode("utf-8-sig" if line.startswith(b"\xef") else "utf-8"))
     except (ValueError, RecursionError):
@@ -83,7 +84,8 @@ def survey_lines(document: Document) -> LineSurvey:
     found, file, is_plain = LineSurvey(), document.file, _is_plain(document)
     seekable = is_plain and not document.is_compressed and not file.member
     if document.is_compressed and file.size < MB:  # unpacking shows a bomb far sooner than parsing does
-        deque(document.pieces(STREAMED), 0)
+        for size in accumulate(len(one) + _ROW_BYTES * one.count(b"\n") for one in document.pieces(STREAMED)):
+            check_growth(size, file.size)
     start, first, rows, size, bad = 0, 1, 0, 0, list[int]()
     with lines_of(document) as lines:
         for number, line in enumerate(lines, 1):
@@ -148,7 +150,7 @@ def json_source(request: SourceRequest, tables: Sequence[Document], splits: Sequ
     example = {name: example_of(own) for name, own in kinds.items()}
     example |= {name: value for name, value in added.items() if name not in kinds}
     reader = JsonLineReader(tables[0].store, request.encoding, example)
-    files.divide(reader)
+    files.divide(reader, request.own_files.url)
     return files.source(request, reader)
 
 

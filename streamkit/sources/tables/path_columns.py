@@ -14,7 +14,7 @@ from streamkit.sources.question import Question
 from streamkit.sources.tables.parsing import Table
 
 # Not `id` or `name`, which a class has too.
-_SPEAKS_OF_FILES = re.compile(r"(?i)(?<!pro)file|path(?!o)|image|img|photo")
+_SPEAKS_OF_FILES = re.compile(r"(?i)(?:file|path|image|img|photo)[\W_]?(?:id|name|path|file|no|number)?s?")
 _VALUES_LOOKED_AT = 2000
 AS_TEXT = {"To store the table's own values alone": "--rows"}
 
@@ -49,6 +49,13 @@ def path_columns(table: Table, finder: FileFinder, is_the_source: bool) -> dict[
         found = sum(map(finder.knows, values))
         if found and 2 * max(found, sum(extension(value) in KNOWN for value in values)) > len(values):
             named[name] = False
+    for name in named if table.has_header and not any(map(PATH_HEADING.search, named)) else ():
+        if 10 * max(len(columns[one]) for one in named) < min(len(table.lines), _VALUES_LOOKED_AT):
+            raise Question(
+                f"The column {name!r} of {table.document.url} names the same few files in many rows. To "
+                "store a copy in each row, call it `file`.",
+                _as_text(table, is_the_source),
+            )
     return named or _stem_column(table, columns, finder, is_the_source)
 
 
@@ -60,7 +67,9 @@ def _stem_column(
     most = max(counts.values(), default=0)
     possible = [name for name, count in counts.items() if 2 * count > max(most, len(columns[name]))]
     varied = [name for name in possible if 2 * len(columns[name]) > min(len(table.lines), _VALUES_LOOKED_AT)]
-    headed = [name for name in possible if _SPEAKS_OF_FILES.search(name)]
+    headed = list(filter(_SPEAKS_OF_FILES.fullmatch, possible)) or list(
+        filter(_SPEAKS_OF_FILES.search, varied)
+    )
     headed = headed or list(filter(PATH_HEADING.search, varied))
     sure = headed or [name for name in varied if len(columns[name]) - counts[name] <= 2 + counts[name] // 10]
     url = table.document.url
@@ -74,6 +83,10 @@ def _stem_column(
         raise Question(
             f"The column {doubtful[0]!r} of {url} may name files without their extensions, or agree with "
             "their names by chance. If it names them, call it `file`.",
-            {"If not,": f"{flag('--table', table.document.name)} --rows"} if not is_the_source else AS_TEXT,
+            _as_text(table, is_the_source),
         )
     return dict.fromkeys(sure, True)
+
+
+def _as_text(table: Table, is_the_source: bool) -> dict[str, str]:
+    return AS_TEXT if is_the_source else {"If not,": f"{flag('--table', table.document.name)} --rows"}

@@ -12,7 +12,7 @@ from streamkit.progress import passing_bar
 from streamkit.sources.base import Skip, reading, with_key
 from streamkit.sources.chunks import Chunk, ChunkedSource, ChunkReader, row_key
 from streamkit.sources.documents.document import Document
-from streamkit.sources.documents.splits import check_split_names
+from streamkit.sources.documents.splits import check_split_column, check_split_names
 from streamkit.sources.files.names import printable, text_hash
 from streamkit.sources.identity import spell_listing
 from streamkit.sources.request import SourceRequest
@@ -82,7 +82,7 @@ class RowFiles:
             self.chunks[split].append(Chunk(name, first, run.rows, run.size, version, (file, run, fields)))
             first += run.rows
 
-    def divide(self, reader: KeyedReader) -> None:
+    def divide(self, reader: KeyedReader, place: str) -> None:
         """If a column `split` names splits, deal the rows out by it, and take it out of them."""
         column = split_column(reader.example)
         chunks = [chunk for own in self.chunks.values() for chunk in own if column and chunk.rows]
@@ -94,6 +94,8 @@ class RowFiles:
         if not are_splits(found):
             return
         check_split_names(found, f"the column {column!r}")
+        owners = {chunk.name: split for split, own in self.chunks.items() for chunk in own}
+        check_split_column({(owners[chunk.name], name) for name, chunk, _ in masks}, place)
         del reader.example[column]
         self.chunks = {name: [] for name in found if name}
         for name, chunk, mask in masks:

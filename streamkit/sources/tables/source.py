@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from streamkit.errors import ConfigError, SampleError
@@ -21,7 +22,7 @@ from streamkit.sources.folders.patterns import Layout
 from streamkit.sources.identity import spelled_in_full
 from streamkit.sources.question import Question
 from streamkit.sources.request import SourceRequest, lists_archives
-from streamkit.sources.tables.names import NO_SPLIT, are_splits, split_column, split_words
+from streamkit.sources.tables.names import NO_SPLIT, are_splits, partitions_of, split_column, split_words
 from streamkit.sources.tables.parsing import Table, give_types, read_table
 from streamkit.sources.tables.path_columns import path_columns, paths_in
 
@@ -48,7 +49,29 @@ def open_listed_files(request: SourceRequest) -> Source | None:
             if isinstance(error, Question) or about_samples([document], request.listing):
                 raise
     listing_tables = [(table, paths) for table, paths in tables if paths]
-    return table_source(request, listing_tables) if listing_tables else None
+    if not listing_tables or not _name_most_files(request, listing_tables):
+        return None
+    has_labels = any("label" in table.columns or not table.has_header for table, _ in listing_tables)
+    if isinstance(request.layout, Layout) and request.layout.labelled and not has_labels:
+        request.listing.left_out.append(
+            "The table gives the columns, so the folders give no `label`. For a class per folder and no "
+            f"table, add {request.layout.flags}."
+        )
+    return table_source(request, listing_tables)
+
+
+def _name_most_files(request: SourceRequest, tables: Sequence[Listed]) -> bool:
+    """Of the files that are like those named, in their folder and extension. A side file names few."""
+    namesakes = {
+        found[0]: found
+        for table, paths in tables
+        for column, bare in paths.items()
+        for path in chain.from_iterable(map(paths_in, table.columns[column]))
+        if (found := request.finder.named(path, bare))
+    }
+    named = set().union(*namesakes.values())
+    kinds = [hash((name.rpartition("/")[0], extension(name))) for name in request.listing]
+    return 2 * len(named) >= sum(map({kinds[number] for number in named}.__contains__, kinds))
 
 
 def read_listed(
@@ -70,6 +93,11 @@ def table_source(request: SourceRequest, tables: Sequence[Listed]) -> Source:
     for table, paths in tables:
         table.as_written = {*paths, _split_column(table), "key" if table.separator else ""}
     give_types(table for table, _ in tables)
+    for (table, paths), added in zip(
+        tables, partitions_of([t.document.name for t, _ in tables]), strict=True
+    ):
+        for name, value in () if paths else added.items():
+            table.columns.setdefault(name, [value] * len(table.lines))
     records = {table.document.name: list(_records(table, paths)) for table, paths in tables}
     file_columns = [name for _, paths in tables for name in paths]
     source = ListedSource(request, FileReader(request.listing.store, request.raw), file_columns)

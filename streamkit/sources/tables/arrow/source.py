@@ -151,7 +151,7 @@ def arrow_source(request: SourceRequest, tables: Sequence[Document], splits: Seq
             shapes.setdefault(path, set()).update(found)
         files.add(table, split, outline.runs, fields | outline.ranges)
     reader = ArrowFileReader(store, ArrowValues(columns, shapes, request.raw))
-    files.divide(reader)
+    files.divide(reader, request.own_files.url)
     return with_classes(files.source(request, reader), columns)
 
 
