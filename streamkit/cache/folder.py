@@ -36,7 +36,7 @@ _SOURCE = "streamkit.source"
 _LARGEST_MARGIN = 5 * GB
 # In a folder of more files than this, a running total saves listing it for every download.
 _QUICK_TO_LIST = 256
-_TOTAL_BYTES = 8
+_TOTAL_BYTES, _DISK_BLOCK = 8, 4096
 _BRIEFLY, _CEILING_LASTS = 0.5, 5.0  # seconds
 
 
@@ -333,8 +333,9 @@ class CacheFolder:
         if any(job.dataset == self._dataset for job in larger):
             beside_others = math.inf
         self._ceiling = min(beside_others, max((job.size for job in larger), default=limit))
-        # The room that downloads have claimed may still show as free on the disk.
-        claimed = _size_of_all((files["claim"] | files["part"]) - files["shard"])
+        # The room that downloads have claimed may still show as free, and each will fill its last block.
+        arriving = (files["claim"] | files["part"]) - files["shard"]
+        claimed = _size_of_all(arriving) + _DISK_BLOCK * len(arriving)
         capacity = self.capacity(used - claimed, self._ceiling)
         evictable = (files["shard"] | files["part"]) - files["claim"]
         return capacity, list(evictable & self._own if larger and capacity == beside_others else evictable)

@@ -213,9 +213,9 @@ def test_a_files_keys_stay_text_and_its_paths_are_values(out, tmp_path, on):
     (tmp_path / "b.jsonl").write_text(f'{{"{on}": "{first}", "x": "a.png"}}\n{{"{on}": "{second}"}}')
     add(out, tmp_path / "a.csv", on=on), add(out, tmp_path / "b.jsonl", on=on)
     assert (column(out, "mask"), column(out, "x")) == (["a.png", "b.png"], ["a.png", None])
-    (tmp_path / "c.json").write_text(f'[{{"{on}": "{first}", "y": 1}}]')
-    with pytest.raises(sk.ConfigError, match="Save it as JSON Lines"):
-        add(out, tmp_path / "c.json", on=on)
+    (tmp_path / "c.json").write_text(f'[{{"{on}": "{second}", "y": 2}}, {{"{on}": "{first}", "y": 1}}]')
+    add(out, tmp_path / "c.json", on=on)
+    assert column(out, "y") == [1, 2]
 
 
 def test_a_matrix_or_a_list_column_becomes_an_array_for_each_sample(items):

@@ -220,9 +220,10 @@ def mix_of_classes(folder, *class_lists):
     return sk.StreamingDataset(streams=[sk.Stream(folder / f"{n}.out") for n in range(len(class_lists))])
 
 
-def test_streams_that_number_their_classes_differently_say_so(tmp_path):
-    with pytest.warns(sk.StreamkitWarning, match="label 0 is 'cat' and 'dog'.*--append"):
-        mix_of_classes(tmp_path, ["cat", "dog"], ["dog", "emu"])
+def test_streams_that_number_their_classes_differently_are_renumbered(tmp_path):
+    mix = mix_of_classes(tmp_path, ["cat", "dog"], ["dog", "emu"])
+    assert mix.classes == ["cat", "dog", "emu"]
+    assert all(mix.classes[sample["label"]] == sample["text"] for sample in mix)
 
 
 def test_a_mix_has_the_classes_of_all_streams_that_agree(tmp_path):

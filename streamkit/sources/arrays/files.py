@@ -61,7 +61,9 @@ def _tensors(store: Store, file: File, shapes_only: bool) -> Any:
     if store.folder and not file.member:
         return _mapped(store.folder / file.name)
     if file.member or shapes_only:
-        return load_tensors(open_file(store, file, MB), map_location="meta" if shapes_only else "cpu")
+        return load_tensors(
+            open_file(store, file, MB, may_hold=False), map_location="meta" if shapes_only else "cpu"
+        )
     with tempfile.TemporaryDirectory(prefix="streamkit-", ignore_cleanup_errors=True) as folder:
         store.download(file.name, path := Path(folder, "rows.pt"), file.size, file.size)
         return _mapped(path) if system.DELETES_MAPPED else load_tensors(path)
@@ -77,7 +79,7 @@ class ArrayFile:
         if kind in TENSORS:
             self._flatten("", _tensors(store, file, shapes_only))
             return
-        self._stream = open_file(store, file, MB)
+        self._stream = open_file(store, file, MB, may_hold=False)
         try:
             if kind == "npy":
                 self.named[""] = NpyRows(self._stream, file.size)

@@ -61,9 +61,12 @@ def read_all(
     return zip(ordered, bar, strict=True)
 
 
-def open_file(store: Store, file: File, at_once: int = 1) -> IO[bytes]:
-    """A seekable file. A remote store is asked for what is read, but for at least `at_once` bytes."""
-    if file.member or not file.size:
+def open_file(store: Store, file: File, at_once: int = 1, may_hold: bool = True) -> IO[bytes]:
+    """A seekable file. A remote store is asked for what is read, but for at least `at_once` bytes.
+
+    A file of unknown size is read whole if the caller `may_hold` it, and is otherwise refused.
+    """
+    if file.member or (may_hold and not file.size):
         return io.BytesIO(read_file(store, file))
     return open(store.folder / file.name, "rb") if store.folder else store.open(file.name, file.size, at_once)
 
