@@ -23,9 +23,11 @@ if TYPE_CHECKING:
     from streamkit.read.loader.loader import StreamingDataLoader
     from streamkit.read.loader.world import World
     from streamkit.read.mosaic.local import LocalDataset
-    from streamkit.tools.columns.add import add_columns
+    from streamkit.write.add_columns import add_columns
     from streamkit.write.convert import convert
     from streamkit.write.merge import merge_index
+    from streamkit.write.prune import prune
+    from streamkit.write.update import delete, update
     from streamkit.write.upload import Conversion
     from streamkit.write.writer import MDSWriter
 
@@ -40,10 +42,13 @@ _LAZY = {
     "StreamingDataLoader": "read.loader.loader",
     "StreamingDataset": "read.dataset.dataset",
     "World": "read.loader.world",
-    "add_columns": "tools.columns.add",
+    "add_columns": "write.add_columns",
     "compile_transform": "augment",
     "convert": "write.convert",
+    "delete": "write.update",
     "merge_index": "write.merge",
+    "prune": "write.prune",
+    "update": "write.update",
 }
 
 __all__ = [
@@ -67,7 +72,10 @@ __all__ = [
     "add_columns",
     "compile_transform",
     "convert",
+    "delete",
     "merge_index",
+    "prune",
+    "update",
 ]
 
 

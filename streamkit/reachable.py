@@ -1,6 +1,7 @@
 """What a user's function can reach: its attributes, its closure, and the globals that it names."""
 
 import gc
+import inspect
 import sys
 import sysconfig
 import threading
@@ -117,3 +118,22 @@ def _is_library(package: str) -> bool:
     file = getattr(sys.modules.get(package), "__file__", None) or ""
     standard = package in sys.stdlib_module_names or package == "streamkit"
     return package not in ("__main__", "__mp_main__") and (standard or file.startswith(_LIBRARY_FOLDERS))
+
+
+def code_of(function: Any) -> list[Any]:
+    """What shows that a function was edited. Its results show most changes to what it calls."""
+
+    def describe(item: Any) -> Any:
+        if isinstance(item, CodeType):
+            return [item.co_code.hex(), item.co_names, list(map(describe, item.co_consts))]
+        return sorted(map(repr, item)) if isinstance(item, frozenset) else repr(item)
+
+    inner = inspect.unwrap(getattr(function, "func", function))
+    code = getattr(inner, "__code__", None) or getattr(type(inner).__call__, "__code__", None)
+    # Numbers and text that it takes from around it, such as a threshold.
+    around = [*getattr(function, "args", ()), *getattr(function, "keywords", {}).values()]
+    with suppress(TypeError, ValueError):
+        found = inspect.getclosurevars(inner)
+        around += [*(inner.__defaults__ or ()), *found.nonlocals.values()]
+        around += [found.globals[name] for name in sorted(found.globals)]
+    return [describe(code), [repr(value) for value in around if isinstance(value, str | int | float)]]

@@ -16,7 +16,7 @@ from streamkit import system
 from streamkit.cache.files import Fingerprint, OpenShard, chunks, read_exactly, sound_spans, trailer_size
 from streamkit.errors import ConfigError, DataError, NotFoundError, StoreError, StreamkitError
 from streamkit.mds.hashes import best_hash, digest
-from streamkit.mds.index import Index, damaged, find_splits, read_index
+from streamkit.mds.index import Index, damaged, find_splits, read_index, read_version
 from streamkit.mds.shard import FileInfo, ShardInfo, read_header
 from streamkit.stores import Store, with_retries
 from streamkit.stores.download import Download
@@ -50,8 +50,9 @@ class Origin:
     With `in_place`, files are read where they lie if they can be.
     """
 
-    def __init__(self, stores: Sequence[Store], in_place: bool) -> None:
-        self.stores, self.index = _agreeing(stores)
+    def __init__(self, stores: Sequence[Store], in_place: bool, version: int | None = None) -> None:
+        self.stores, newest = _agreeing(stores)
+        self.index = with_retries(self.stores, lambda store: read_version(store, newest, version))
         self._folder = self.stores[0].folder if in_place and len(stores) == 1 else None
         self._open_shards()
 

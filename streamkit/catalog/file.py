@@ -6,6 +6,7 @@ import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from operator import itemgetter
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -93,21 +94,26 @@ class CatalogBuilder:
     def __init__(self) -> None:
         self._spool = tempfile.SpooledTemporaryFile(_SPOOLED, prefix="streamkit-")  # noqa: SIM115
         weakref.finalize(self, self._spool.close)
-        self._sizes: list[int] = []
+        self._spans: list[tuple[int, int]] = []  # where in the spool each table lies
         self._types: dict[str, pa.DataType] = {}
 
     def add(self, rows: pa.Table) -> None:
         if not len(rows):
+            self._spans.append((0, 0))
             return
         types = dict(zip(rows.column_names, rows.schema.types, strict=True))
-        if self._sizes:
+        if self._spool.tell():
             types = {name: _common_type(kind, types.get(name)) for name, kind in self._types.items()}
         self._types = {name: kind for name, kind in types.items() if kind is not None}
         with _spooling():
             if (start := self._spool.tell()) + rows.nbytes > _SPOOLED:
                 self._spool.rollover()  # first, which saves a copy
             _write(rows.select(list(self._types)), self._spool, None)
-            self._sizes.append(self._spool.tell() - start)
+            self._spans.append((start, self._spool.tell() - start))
+
+    def reorder(self, order: Sequence[int]) -> None:
+        """Put the tables that were added in that order."""
+        self._spans = [self._spans[place] for place in order]
 
     def finish(self, index: Index) -> BuiltCatalog:
         """`index` lists the samples that were added."""
@@ -134,9 +140,9 @@ class CatalogBuilder:
         return BuiltCatalog(catalog_file(digest(OWN_HASH, [data]), len(data)), data)
 
     def _groups(self, schema: pa.Schema) -> Iterator[list[pa.Table]]:
-        self._spool.seek(0)
         group, count, size = [], 0, 0
-        for length in self._sizes:
+        for start, length in filter(itemgetter(1), self._spans):
+            self._spool.seek(start)
             rows = unpack(self._spool.read(length))
             found = dict(zip(rows.column_names, rows.columns, strict=True))
             arrays = [as_type(found.get(f.name, pa.nulls(len(rows))), f.type) for f in schema]

@@ -5,7 +5,6 @@ from itertools import pairwise
 
 import pyarrow as pa
 
-from streamkit.catalog.file import CatalogBuilder, CatalogFile
 from streamkit.catalog.rows import rows_of, side_by_side
 from streamkit.mds.index import Index, damaged
 from streamkit.mds.shard import ShardInfo
@@ -35,26 +34,3 @@ def scan(store: Store, index: Index) -> Iterator[pa.Table]:
     """The rows of each shard in turn."""
     numbers, threads = range(len(index.shards)), shards_at_once(index.all_shards)
     return threaded(lambda number: scan_shard(store, index, number), numbers, threads)
-
-
-def earlier_catalog(store: Store, index: Index, later: CatalogFile) -> CatalogFile:
-    """The catalog of `index`, for a job that began before samples were appended or columns added.
-
-    Only a column that has been replaced since is read from its files.
-    """
-    count = len(index.shards)
-    kept = {
-        name
-        for ours, fields in index.layers
-        for theirs, others in later.index.layers
-        if ours.shards == theirs.shards[:count]
-        for name in fields & others
-    }
-    replaced = [
-        (layer, lost) for layer, fields in index.layers if (lost := (fields - kept) & set(layer.schema.names))
-    ]
-    builder = CatalogBuilder()
-    for number, rows in zip(range(count), later.by_shard(), strict=False):
-        parts = [(stored_rows(store, layer, layer.shards[number]), lost) for layer, lost in replaced]
-        builder.add(side_by_side(index.joined.schema, [(rows, kept), *parts]))
-    return CatalogFile(pa.BufferReader(builder.finish(index).data), index, store.url)

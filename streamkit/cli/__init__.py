@@ -8,7 +8,7 @@ import warnings
 from typing import Any
 
 from streamkit import system
-from streamkit.cli import cache, tools, upload
+from streamkit.cli import cache, changes, tools, upload
 from streamkit.cli.app import EachOptionOnce, app
 from streamkit.errors import StreamkitError
 from streamkit.quoting import visible
@@ -21,7 +21,11 @@ for _command in (
     tools.verify,
     tools.mirror,
     tools.catalog,
-    tools.add_columns,
+    changes.add_columns,
+    changes.update,
+    changes.delete,
+    changes.history,
+    changes.prune,
     tools.plan,
     tools.demo,
 ):

@@ -6,13 +6,9 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from streamkit.cli.app import (
-    ClassNames,
-    ColumnKinds,
     Dataset,
     StorageOptions,
-    parse_names,
     parse_options,
-    parse_pairs,
 )
 
 
@@ -73,33 +69,6 @@ def catalog(
     from streamkit.tools.catalog import catalog
 
     catalog(url, rebuild, local, parse_options(option))
-
-
-def add_columns(
-    url: Dataset,
-    table: Annotated[
-        str, Argument(help="A CSV, TSV, JSON Lines, Parquet or Arrow file with a row for each key.")
-    ],
-    on: Annotated[str, Option(metavar="COLUMN", help="The column to join on.")] = "key",
-    replace: Annotated[bool, Option("--replace", help="Replace columns that the dataset has.")] = False,
-    kind: ColumnKinds = None,
-    classes: ClassNames = None,
-    workers: Annotated[int | None, Option(help="Processes. By default one per core, up to 16.")] = None,
-    option: StorageOptions = None,
-) -> None:
-    """Add a table's columns to a dataset. No shard is rewritten."""
-    from streamkit.tools.columns.add import add_columns
-
-    add_columns(
-        url,
-        table,
-        on=on,
-        replace=replace,
-        kinds=parse_pairs("--kind", kind, "gt=mask"),
-        classes=parse_names(classes),
-        workers=workers,
-        storage_options=parse_options(option),
-    )
 
 
 def plan(

@@ -45,7 +45,8 @@ def upload(
         str | None, Option(metavar="SIZE", help="Such as 64MB. By default it suits the total.")
     ] = None,
     cast: Annotated[
-        list[str] | None, Option(metavar="COLUMN=TYPE", help="Store a column as float16, uint8 or bytes.")
+        list[str] | None,
+        Option(metavar="COLUMN=TYPE", help="Store a column as float16, an integer type or bytes."),
     ] = None,
     resize: Annotated[
         list[str] | None,
@@ -53,7 +54,11 @@ def upload(
     ] = None,
     kind: ColumnKinds = None,
     classes: ClassNames = None,
-    append: Annotated[bool, Option("--append", help="Add to the dataset at DEST.")] = False,
+    append: Annotated[bool, Option("--append", help="Add what the dataset at DEST lacks.")] = False,
+    on_conflict: Annotated[
+        str,
+        Option(metavar="raise|replace|keep|add", help="For --append, where a stored key has other content."),
+    ] = "raise",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the dataset at DEST.")] = False,
     mirror: Mirrors = None,
     on_error: Annotated[
@@ -72,7 +77,7 @@ def upload(
 
     if append and overwrite:
         raise ConfigError("--append and --overwrite exclude each other. Keep one.")
-    checked_later: Any = on_error
+    checked_later: dict[str, Any] = {"on_error": on_error, "on_conflict": on_conflict}
     convert(
         source,
         dest,
@@ -92,12 +97,12 @@ def upload(
         classes=parse_names(classes),
         mode="append" if append else "overwrite" if overwrite else "create",
         mirrors=mirror or (),
-        on_error=checked_later,
         workers=workers,
         scheduler=scheduler,
         part=part,
         dry_run=dry_run,
         storage_options=parse_options(option),
+        **checked_later,
     )
 
 

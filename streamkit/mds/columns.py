@@ -4,7 +4,7 @@ import base64
 import json
 import re
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import lru_cache
@@ -51,14 +51,18 @@ class JsonValue:
     value: Any
 
 
+def _are_scalars(items: Iterable[Any]) -> bool:
+    """Whether JSON takes them as they are. It spares a list of tokens a call for each."""
+    return {int, float, str, bool}.issuperset(map(type, items))
+
+
 def is_plain(value: Any, depth: int = 0) -> bool:
     """Whether `value` holds no arrays, images or bytes."""
     if depth > MAX_DEPTH:
         raise EncodeError(f"is nested more than {MAX_DEPTH} deep")
     if isinstance(value, Mapping | list | tuple):
-        return all(
-            is_plain(item, depth + 1) for item in (value.values() if isinstance(value, Mapping) else value)
-        )
+        items = value.values() if isinstance(value, Mapping) else value
+        return _are_scalars(items) or all(is_plain(item, depth + 1) for item in items)
     return value is None or isinstance(value, str | int | float | np.generic)
 
 
@@ -201,7 +205,9 @@ class ValueCodec(Codec):
         if value is None or (isinstance(value, str | int | float) and not isinstance(value, np.number)):
             return value
         if isinstance(value, list | tuple):
-            items = [self._tag(item, blobs, used, depth + 1) for item in value]
+            items = (
+                value if _are_scalars(value) else [self._tag(one, blobs, used, depth + 1) for one in value]
+            )
             return items if isinstance(value, list) else {_TAG: "tuple", "items": items}
         if isinstance(value, Mapping):
             pairs = [[self._tag(part, blobs, used, depth + 1) for part in pair] for pair in value.items()]

@@ -13,7 +13,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from streamkit import system
-from streamkit.errors import CacheError, DataError, EmptyDatasetError, NotFoundError, StreamkitError
+from streamkit.errors import (
+    CacheError,
+    ConfigError,
+    DataError,
+    EmptyDatasetError,
+    NotFoundError,
+    StreamkitError,
+)
 from streamkit.mds.compression import check_compression
 from streamkit.mds.hashes import OWN_HASH, digest
 from streamkit.mds.schema import Field, Schema, Shapes
@@ -26,6 +33,7 @@ from streamkit.mds.shard import (
     is_own_name,
     read_header,
 )
+from streamkit.mds.versions import Version
 from streamkit.stores import Store, with_retries
 from streamkit.units import MB
 
@@ -34,13 +42,18 @@ MAX_INDEX_BYTES = 512 * MB
 MAX_NAME_BYTES = 1024
 #: Release 0.1 refuses this version. It would serve a replaced column, and append without the added ones.
 ADDED_COLUMNS_VERSION = 2
-CATALOG_NAME = re.compile(r"catalog\.([0-9a-f]{16})\.parquet")
+#: Release 0.2 refuses this one. It would split the dataset anew, and delete files of its earlier versions.
+HISTORY_VERSION = 3
+CATALOG_NAME = re.compile(r"(?:catalog|ledger)\.([0-9a-f]{16})\.parquet")
 _NOTE_TYPES: dict[str, Any] = {
     "classes": list | dict,
     "kinds": dict,
     "casts": dict,
     "resize": dict,
     "uploads": list,
+    "shares": dict,
+    "checksums": dict,
+    "first_keys": dict,
 }
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError)
 _canonical = json.JSONEncoder(sort_keys=True, check_circular=False).encode
@@ -48,8 +61,8 @@ _COLUMN_KEYS = ("column_names", "column_encodings", "column_sizes")
 _columns_of = itemgetter(*_COLUMN_KEYS)
 
 
-def catalog_file(hashed: str, size: int) -> FileInfo:
-    return FileInfo(f"catalog.{hashed}.parquet", size, {OWN_HASH: hashed})
+def catalog_file(hashed: str, size: int, kind: str = "catalog") -> FileInfo:
+    return FileInfo(f"{kind}.{hashed}.parquet", size, {OWN_HASH: hashed})
 
 
 class Layer(NamedTuple):
@@ -73,8 +86,32 @@ class Index:
     catalog: FileInfo | None = None
     #: Each added column, as a dataset of its own whose shards are cut at the same samples.
     added: Mapping[str, Index] = field(default_factory=dict)
-    #: Files of added columns that were replaced. They stay, for the jobs that began with them.
+    #: The files that earlier versions need. They stay until the dataset is pruned or overwritten.
     retired: tuple[str, ...] = ()
+    #: From the first to this one. Empty until the dataset changes.
+    versions: tuple[Version, ...] = ()
+    #: What the catalog held of the samples that were corrected or deleted.
+    ledger: FileInfo | None = None
+
+    @property
+    def version(self) -> int:
+        return len(self.versions) or 1
+
+    @property
+    def history(self) -> tuple[Version, ...]:
+        """`versions`, with an entry also for a dataset that has never changed."""
+        return self.versions or (self.as_version("written", self.samples),)
+
+    def as_version(self, change: str, arrived: int) -> Version:
+        added = (shard.raw.name for column in self.added.values() for shard in column.shards)
+        content = digest(OWN_HASH, map(str.encode, (self.fingerprint, *sorted(added))))
+        return Version(change, self.samples, len(self.shards), arrived, content)
+
+    def descends_from(self, other: Index) -> bool:
+        """Whether `other` is this version of the dataset, or an earlier one."""
+        return [version.content for version in self.history[: other.version]] == [
+            version.content for version in other.history
+        ]
 
     @property
     def samples(self) -> int:
@@ -88,7 +125,7 @@ class Index:
     @property
     def files(self) -> list[FileInfo]:
         """All that a reader may need."""
-        return [shard.stored for shard in self.all_shards] + ([self.catalog] if self.catalog else [])
+        return [*(shard.stored for shard in self.all_shards), *filter(None, (self.catalog, self.ledger))]
 
     @cached_property
     def layers(self) -> list[Layer]:
@@ -141,7 +178,8 @@ class Index:
                 )
 
     def to_bytes(self) -> bytes:
-        own: dict[str, Any] = {"version": ADDED_COLUMNS_VERSION if self.added else FORMAT_VERSION}
+        version = ADDED_COLUMNS_VERSION if self.added else FORMAT_VERSION
+        own: dict[str, Any] = {"version": HISTORY_VERSION if self.versions else version}
         own |= {"schema": self.schema.root.to_json(), "shapes": self.shapes}
         own["metadata"] = {**self.metadata, **self._listed_beside()}
         shards = [shard.to_json(self.schema) for shard in self.shards]
@@ -150,7 +188,7 @@ class Index:
         return json.dumps({"version": 2, "shards": shards, "streamkit": own}, sort_keys=True).encode()
 
     def _listed_beside(self) -> dict[str, Any]:
-        """The notes that list the catalog, the added columns and the retired files."""
+        """The notes that list the catalog, the added columns and the earlier versions."""
         added = [
             {"schema": column.schema.root.to_json(), "shapes": column.shapes, "metadata": column.metadata}
             | {"files": [shard.raw[:2] for shard in column.shards]}
@@ -161,7 +199,9 @@ class Index:
             "bytes": self.catalog.size,
             "rows": self.samples,
         }
-        notes = {"catalog": catalog, "added": added, "retired": self.retired}
+        notes: dict[str, Any] = {"catalog": catalog, "added": added, "retired": self.retired}
+        notes["versions"] = [version._asdict() for version in self.versions]
+        notes["ledger"] = self.ledger and {"basename": self.ledger.name, "bytes": self.ledger.size}
         return {name: note for name, note in notes.items() if note}
 
     @staticmethod
@@ -221,7 +261,7 @@ def _parse(data: bytes) -> Index:
     entries, own = document["shards"], document.get("streamkit")
     if not isinstance(entries, list) or not entries:
         raise EmptyDatasetError("it lists no shards")
-    if own is not None and own["version"] not in (FORMAT_VERSION, ADDED_COLUMNS_VERSION):
+    if own is not None and own["version"] not in (FORMAT_VERSION, ADDED_COLUMNS_VERSION, HISTORY_VERSION):
         raise ValueError(f"it has format version {own['version']!r}; upgrade streamkit to read it")
     shards = tuple(entry if isinstance(entry, ShardInfo) else reader.read(entry) for entry in entries)
     if own is not None and own["checksum"] != _checksum(reader.texts, own):
@@ -240,8 +280,13 @@ def _parse(data: bytes) -> Index:
             raise ValueError(f"its note {name!r} is malformed")
     schema, notes = _with_root(schema, Field.from_json(own["schema"])), dict(own["metadata"])
     catalog, added, retired = notes.pop("catalog", None), notes.pop("added", ()), notes.pop("retired", ())
+    versions, ledger = tuple(map(Version.from_json, notes.pop("versions", ()))), notes.pop("ledger", None)
     index = Index(schema, shards, _shapes(own["shapes"]), notes, retired=tuple(map(str, retired)))
-    return _with_added(_with_catalog(index, catalog) if catalog else index, added)
+    index = replace(index, versions=versions, ledger=ledger and _table_file(ledger, "ledger"))
+    # If they differ, release 0.1 appended samples, and copied this note unchanged.
+    if catalog and (file := _table_file(catalog, "catalog")) and catalog["rows"] == index.samples:
+        index = replace(index, catalog=file)
+    return _with_added(index, added)
 
 
 def _shapes(item: Mapping[str, Any] | None) -> Shapes | None:
@@ -253,16 +298,11 @@ def _shapes(item: Mapping[str, Any] | None) -> Shapes | None:
     }
 
 
-def _with_catalog(index: Index, item: Mapping[str, Any]) -> Index:
-    if (
-        not (match := CATALOG_NAME.fullmatch(item["basename"]))
-        or type(item["bytes"]) is not int
-        or item["bytes"] < 1
-    ):
-        raise ValueError("its catalog has no proper name or size")
-    if item["rows"] != index.samples:  # release 0.1 appended samples, and copied this note unchanged
-        return index
-    return replace(index, catalog=catalog_file(match[1], item["bytes"]))
+def _table_file(item: Mapping[str, Any], kind: str) -> FileInfo:
+    match, size = CATALOG_NAME.fullmatch(item["basename"]), item["bytes"]
+    if not match or type(size) is not int or size < 1:
+        raise ValueError(f"its {kind} has no proper name or size")
+    return catalog_file(match[1], size, kind)
 
 
 def _with_added(index: Index, items: Iterable[Mapping[str, Any]]) -> Index:
@@ -362,6 +402,24 @@ def read_index(store: Store) -> Index:
 
     with store.looking_for(INDEX_NAME):
         return with_retries([store], attempt)
+
+
+def read_version(store: Store, newest: Index, number: int | None) -> Index:
+    """That version of the dataset whose index is `newest`."""
+    if number is None or number == newest.version:
+        return newest
+    kept = [n for n, version in enumerate(newest.versions, 1) if version.file] + [newest.version]
+    if number not in kept:
+        cause = "was pruned" if number < newest.version else "does not exist"
+        raise ConfigError(
+            f"Version {number} of {store.url} {cause}. Choose one from {kept[0]} to {kept[-1]}; "
+            "`streamkit history` lists them."
+        )
+    name = newest.versions[number - 1].file
+    index = with_retries(
+        [store], lambda _: Index.parse(read_at_most(store, name, MAX_INDEX_BYTES), store.url_of(name))
+    )
+    return replace(index, versions=newest.versions[:number], ledger=newest.ledger)
 
 
 def read_at_most(store: Store, name: str, limit: int) -> bytes:

@@ -1,15 +1,37 @@
-"""Reading whole shards and catalogs back from a store, with every check."""
+"""Reading datasets, whole shards and catalogs back from a store, with every check."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 
 from streamkit.errors import DataError, NotFoundError
 from streamkit.mds.decoder import Decoder
-from streamkit.mds.index import Index, Layer, damaged
-from streamkit.mds.shard import FileInfo, Header, ShardInfo, check_samples
+from streamkit.mds.index import Index, Layer, damaged, find_splits, read_index, read_version
+from streamkit.mds.shard import FileInfo, Header, ShardInfo, check_samples, read_header
 from streamkit.stores import Store, with_retries
 from streamkit.stores.base import Buffer, md5_of
+from streamkit.threads import threaded
 from streamkit.units import MB
+
+#: Each split's folder and index, by its name. A dataset without splits has the name "".
+Datasets = Mapping[str, tuple[Store, Index]]
+
+
+def datasets_at(store: Store) -> Datasets:
+    """The dataset at `store` under the name "", or else those of its splits."""
+    try:
+        return {"": (store, read_index(store))}
+    except NotFoundError:
+        children = {name: store.child(name) for name in find_splits(store)}
+        if not children:
+            raise
+    return {name: (child, read_index(child)) for name, child in children.items()}
+
+
+def earlier_versions(store: Store, index: Index) -> dict[int, Index]:
+    """Those that have not been pruned, by number."""
+    numbers = [number for number, version in enumerate(index.versions, 1) if version.file]
+    return dict(zip(numbers, threaded(partial(read_version, store, index), numbers), strict=True))
 
 
 def shards_at_once(shards: Iterable[ShardInfo]) -> int:
@@ -37,6 +59,16 @@ def read_shard(store: Store, shard: ShardInfo) -> tuple[bytes, Buffer, Header]:
             ) from None
 
     return with_retries([store], attempt)
+
+
+def stored_header(store: Store, shard: ShardInfo) -> Header:
+    """The header of one of our own shards, without the rest if it is not compressed."""
+    if shard.zipped:
+        return read_shard(store, shard)[2]
+    try:
+        return read_header(shard, partial(store.read_range, shard.raw.name))
+    except ValueError as error:
+        raise damaged(store, shard, error) from None
 
 
 def stored_samples(
@@ -78,6 +110,9 @@ def read_catalog_file(store: Store, info: FileInfo) -> bytes:
 
 def unusable_catalog(url: str, cause: Exception) -> DataError | NotFoundError:
     remedy = f"Run `streamkit catalog {url.rpartition('/')[0]}` to build it again."
+    kind = url.rpartition("/")[2].partition(".")[0]
+    if kind == "ledger":
+        remedy = "Restore it from a mirror, or write the dataset again, which starts its splits afresh."
     if isinstance(cause, NotFoundError):
-        return NotFoundError(f"The catalog {url} does not exist. {remedy}")
-    return DataError(f"The catalog {url} is damaged: {str(cause)[:200].rstrip('.')}. {remedy}")
+        return NotFoundError(f"The {kind} {url} does not exist. {remedy}")
+    return DataError(f"The {kind} {url} is damaged: {str(cause)[:200].rstrip('.')}. {remedy}")

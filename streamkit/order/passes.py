@@ -34,6 +34,13 @@ class Passes(NamedTuple):
     #: Where it stood when the epoch of `since` began, had that whole epoch had today's counts.
     places: Sequence[Place]
     since: Position = Position(0)
+    #: After an append: the passes that finish the epoch before `since`, which takes no new sample.
+    ending: "Passes | None" = None
+
+    @property
+    def first_epoch(self) -> int:
+        """The earliest that they know."""
+        return self.since.epoch - bool(self.ending)
 
     def place(self, stream: int, epoch: int, taken: int = 0) -> Place:
         """Where a stream stands once it has given `taken` samples to `epoch`."""
@@ -57,4 +64,12 @@ class Passes(NamedTuple):
         taken = dealt_before(self.counts, position.offset)
         now = [place or fresh for place, fresh in zip(places, self.fresh, strict=True)]
         earlier = [place._replace(left=place.left + count) for place, count in zip(now, taken, strict=True)]
-        return self._replace(places=earlier, since=position)
+        return self._replace(places=earlier, since=position, ending=None)
+
+    def after(self, old: "Passes", position: Position) -> "Passes":
+        """The passes of grown streams, after the epoch that the `old` ones finish from `position`."""
+        since = Position(position.epoch + bool(position.offset))
+        places = [
+            place if place.left else fresh for place, fresh in zip(old.at(since), self.fresh, strict=True)
+        ]
+        return self._replace(places=places, since=since, ending=old if position.offset else None)

@@ -58,6 +58,9 @@ class BatchPlan:
     workers: int = 1
     piece: int | None = None
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "order", self.order.in_epoch(self.epoch))
+
     def __len__(self) -> int:
         left, size = self.order.total - self.start, self.ranks * self.batch_size
         return left // size if self.ending == "drop" else -(-left // size)

@@ -86,6 +86,7 @@ class Order:
         self.passes = Passes(self.counts, fresh, fresh)
         self.first_shards = np.cumsum([0, *(len(part.sizes) for part in parts)])
         self.shard_starts = np.cumsum(np.concatenate([[0], *(part.sizes for part in parts)]))
+        self._later: Self | None = None
         self._draws: dict[tuple[int, Place], WeightedDraw] = {}
         self._readings: dict[tuple[int, Place], _Reading] = {}
 
@@ -94,6 +95,16 @@ class Order:
         other = copy.copy(self)
         other.passes = passes
         return other
+
+    def in_epoch(self, epoch: int) -> Self:
+        """Itself; or with the counts from before an append, for the epoch that was under way then."""
+        order = self._later or self
+        if not order.passes.ending or epoch != order.passes.first_epoch:
+            return order
+        old = order.with_passes(order.passes.ending)
+        old.counts, old.total = list(old.passes.counts), sum(old.passes.counts)
+        old.lanes, old._later = order.lanes, order
+        return old
 
     @property
     def settings(self) -> dict[str, int]:

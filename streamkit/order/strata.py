@@ -15,7 +15,7 @@ CHUNK = 1 << 16  # samples worked on at once, so that the temporary arrays stay 
 
 
 def shuffled_within(strata: Codes, key: int) -> Ints:
-    """The samples' numbers, by ascending stratum. Strata must fit in 32 bits."""
+    """The samples' numbers, by ascending stratum. A stratum and a number must fit in 64 bits."""
     bits = np.uint64(len(strata).bit_length())
     shuffled = _ranking(len(strata), lambda numbers: hash_each(key, numbers) >> bits)
     if strata.min() == strata.max():

@@ -4,6 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from enum import Enum, auto
 from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
@@ -27,6 +28,14 @@ class Skip(NamedTuple):
 
     key: str
     reason: str
+
+
+class KeyOrigin(Enum):
+    """Where the keys of a source's samples come from."""
+
+    SOURCE = auto()  # it knows them before any sample is made
+    COUNTED = auto()  # it makes them up, by counting
+    SAMPLE = auto()  # only a sample that has been made shows its key
 
 
 class SampleReader(Protocol):
@@ -65,6 +74,8 @@ class Source(ABC):
     reads = 0
     #: The files that it was found among, which knows those that are left out.
     listing: Listing | None = None
+    #: Whether it calls the request's `transform` itself.
+    applies_transform = False
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -74,12 +85,33 @@ class Source(ABC):
         """The sample. A `SampleError` says that this one alone cannot be read."""
 
     def key(self, index: int) -> str:
-        """The sample's name, which decides its split and its place in the shuffle."""
+        """The sample's name, which decides its place in the shuffle."""
         return str(index)
 
+    def keys(self) -> Iterable[str]:
+        """Of all the samples, as they are stored."""
+        return map(printable, map(self.key, range(len(self))))
+
+    def split_keys(self) -> Iterable[str]:
+        """What decides each sample's split."""
+        return map(self.key, range(len(self)))
+
+    def key_origin(self) -> KeyOrigin:
+        return KeyOrigin.SOURCE
+
+    def count_from(self, first: int) -> None:  # noqa: B027
+        """Have made-up keys start at that number."""
+
     def version(self, index: int) -> int | None:
-        """A 64-bit hash that changes when the sample does. Without one, a spread of samples is compared."""
+        """A 64-bit hash that changes when the sample does.
+
+        Without one, the samples themselves are compared.
+        """
         return None
+
+    def witness(self, indices: Sequence[int]) -> str:
+        """For a source without versions: what shows of these samples without making them."""
+        return ""
 
     def read_many(self, indices: Sequence[int]) -> Iterator[Any]:
         """The samples in this order, with a `SampleError` in the place of each that cannot be read."""
@@ -137,6 +169,12 @@ def single(results: Iterable[T | SampleError]) -> T:
     if isinstance(result, SampleError):
         raise result
     return result
+
+
+def own_key(sample: Any) -> str | None:
+    """A sample's key as text, if it has one."""
+    key = sample.get("key") if isinstance(sample, Mapping) else None
+    return str(key) if isinstance(key, str | int | np.integer) else None
 
 
 def with_key(key: str, fields: Mapping[Any, Any]) -> dict[Any, Any]:

@@ -1,18 +1,18 @@
 """Sources that are stored in chunks of rows, such as row groups, which can only be decoded whole.
 
-Nothing here or in the plan is kept for each row. `write/pools.py` mixes the rows across shards.
+Nothing here or in the plan is kept for each row. `write/plan/pools.py` mixes the rows across shards.
 """
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate, groupby, islice
+from itertools import accumulate, chain, groupby, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from streamkit.errors import SampleError
-from streamkit.sources.base import Source, single, with_key
+from streamkit.sources.base import KeyOrigin, Source, single, with_key
 
 #: A row on its way to a shard: its chunk's name, its number under that name, and what `read` gave for it.
 ChunkRow = tuple[str, int, Any]
@@ -37,6 +37,14 @@ class Chunk(NamedTuple):
         if self.mask is None:
             return rows
         return np.asarray(np.flatnonzero(np.unpackbits(np.frombuffer(self.mask, np.uint8)))[rows])
+
+    def only(self, rows: np.ndarray) -> "Chunk":
+        """With these of its rows alone, which rise."""
+        places = self.places(rows)
+        bits = np.zeros(places[-1] + 1, bool)
+        bits[places] = True
+        size = self.size * len(rows) // self.rows
+        return self._replace(rows=len(rows), size=size, mask=np.packbits(bits).tobytes())
 
 
 class RowBatch(NamedTuple):
@@ -64,6 +72,11 @@ def as_rows(columns: Mapping[str, Sequence[Any]]) -> Iterator[dict[str, Any]]:
 class ChunkReader(ABC):
     """Decodes chunks. Every worker gets one, so it holds nothing that grows with the source."""
 
+    #: What is added to a row's number in the key that is made up for it.
+    first_key = 0
+    #: Whether the rows bring keys of their own.
+    has_keys = False
+
     @abstractmethod
     def read(self, chunk: Chunk, rows: np.ndarray) -> Iterable[Any]:
         """The fields of these rows, which rise and count from the chunk's start, or a `SampleError` for each.
@@ -73,7 +86,12 @@ class ChunkReader(ABC):
 
     def sample(self, name: str, row: int, value: Any) -> Any:
         """The sample, from what `read` gave. That waits on disk in between, so it may be a cheaper form."""
-        return with_key(row_key(name, row), value)
+        return with_key(row_key(name, self.first_key + row), value)
+
+    def keys(self, chunk: Chunk) -> Iterable[str]:
+        return row_keys(
+            chunk.name, (self.first_key + chunk.first + chunk.places(np.arange(chunk.rows))).tolist()
+        )
 
     def describe_row(self, name: str, row: int) -> str:
         return f"Row {row} of {name}" if name else f"Row {row}"
@@ -110,6 +128,8 @@ class ChunkedSource(Source):
 
     #: Whether only this process can read the chunks. It then sends the workers their rows.
     is_private = False
+    #: Whether the chunks come from no file, whose name would tell their rows from those of other sources.
+    is_nameless = False
 
     def __init__(self, splits: Mapping[str, Sequence[Chunk]], reader: ChunkReader) -> None:
         self.reader = reader
@@ -143,6 +163,18 @@ class ChunkedSource(Source):
 
     def key(self, index: int) -> str:
         return row_key(*self._place(index))
+
+    def keys(self) -> Iterator[str]:
+        return chain.from_iterable(map(self.reader.keys, self.chunks))
+
+    def split_keys(self) -> Iterator[str]:
+        return self.keys()
+
+    def key_origin(self) -> KeyOrigin:
+        return KeyOrigin.COUNTED if self.is_nameless and not self.reader.has_keys else KeyOrigin.SOURCE
+
+    def count_from(self, first: int) -> None:
+        self.reader.first_key = first
 
     def version(self, index: int) -> int:
         return self.chunks[self._number(index)].version

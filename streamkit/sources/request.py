@@ -51,6 +51,8 @@ class SourceRequest:
     encoding: str | None = None
     #: Whether the samples are added to a dataset, which shows what such files are.
     appends: bool = False
+    #: Whether a function will be given the samples in batches.
+    batched: bool = False
     #: What is closed when the upload ends.
     resources: ExitStack = field(default_factory=ExitStack)
 
@@ -61,8 +63,6 @@ class SourceRequest:
                     raise ConfigError(
                         f"`{name}` describes files, but the source is not a path. Leave it out."
                     )
-        elif self.transform is not None:
-            raise ConfigError("`transform` needs items, not a path. Pass a list of the files as the source.")
         if sum(map(bool, (self.columns, self.coco, self.table))) > 1 or (self.rows and self.coco):
             raise ConfigError("--coco, --table and --column each describe the whole source. Keep one.")
         if self.optional and self.rows:

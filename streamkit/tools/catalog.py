@@ -7,9 +7,10 @@ from streamkit.catalog.file import CatalogBuilder, CatalogFile
 from streamkit.catalog.scan import scan
 from streamkit.errors import DataError, NotFoundError, OvertakenError, StoreError
 from streamkit.mds.index import Index
+from streamkit.mds.stored import datasets_at
 from streamkit.stores import Location, Options, Store, open_store
-from streamkit.tools.datasets import datasets_at, progress_bar
-from streamkit.write.publish import Destination, overtaken
+from streamkit.tools.datasets import progress_bar
+from streamkit.write.commit.transaction import Transaction, overtaken
 
 
 def catalog(url: Location, rebuild: bool, local: Location | None, options: Options) -> None:
@@ -32,17 +33,17 @@ def _existing(store: Store, index: Index, cache: CacheFolder) -> str | None:
 
 
 def _build(store: Store, index: Index, cache: CacheFolder) -> str:
-    destination, origin = Destination([store], "overwrite"), Origin([store], in_place=False)
-    if destination.current != index or origin.index != index:
+    transaction, origin = Transaction([store], "overwrite"), Origin([store], in_place=False)
+    if transaction.current != index or origin.index != index:
         raise overtaken(store)
     rows = CatalogBuilder()
-    with progress_bar("Reading", {"": (store, index)}) as bar:
+    with progress_bar("Reading", index.all_shards) as bar:
         for number, found in enumerate(scan(store, index)):
             rows.add(found)
             bar.update(sum(layer.shards[number].stored.size for layer, _ in index.layers))
     try:
-        with destination.lock() as lock:
-            published = destination.publish_with_catalog(index, rows, lock)
+        with transaction.lock() as lock:
+            published = transaction.commit(index, rows, lock)
     except OvertakenError:
         raise
     except StoreError as refusal:

@@ -1,30 +1,18 @@
-"""What the tools share: finding the datasets at a URL."""
+"""What the tools share: what else lies beside a URL's datasets, and a progress bar."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Never
 
-from streamkit.errors import NotFoundError, StreamkitError
-from streamkit.mds.index import INDEX_NAME, Index, find_splits, read_index
+from streamkit.errors import StreamkitError
+from streamkit.mds.index import INDEX_NAME
+from streamkit.mds.shard import ShardInfo
+from streamkit.mds.stored import Datasets
 from streamkit.progress import Bar
 from streamkit.stores import Store
-from streamkit.write.journal import FOLDER
+from streamkit.write.commit.journal import FOLDER
 
 _SHARD = re.compile(r"shard\..*\.mds(?:\.\w+)?")
-
-#: Each split's folder and index, by its name. A dataset without splits has the name "".
-Datasets = Mapping[str, tuple[Store, Index]]
-
-
-def datasets_at(store: Store) -> Datasets:
-    """The dataset at `store` under the name "", or else those of its splits."""
-    try:
-        return {"": (store, read_index(store))}
-    except NotFoundError:
-        children = {name: store.child(name) for name in find_splits(store)}
-        if not children:
-            raise
-    return {name: (child, read_index(child)) for name, child in children.items()}
 
 
 def _names_in(store: Store) -> set[str]:
@@ -58,6 +46,6 @@ def passed_over(store: Store, datasets: Datasets) -> tuple[list[str], list[str]]
     return broken, hidden
 
 
-def progress_bar(action: str, datasets: Datasets) -> "Bar[Never]":
-    total = sum(shard.stored.size for _, index in datasets.values() for shard in index.all_shards)
+def progress_bar(action: str, shards: Iterable[ShardInfo]) -> "Bar[Never]":
+    total = sum(shard.stored.size for shard in shards)
     return Bar(desc=action, total=total, unit="B", unit_scale=True, unit_divisor=1024, delay=1)

@@ -6,12 +6,15 @@ from typing import Any
 
 from streamkit.mds.index import Index
 from streamkit.mds.meaning import meaning_of
+from streamkit.mds.stored import datasets_at
 from streamkit.stores import Location, Options, Store, open_store
-from streamkit.tools.datasets import datasets_at, passed_over
+from streamkit.tools.datasets import passed_over
 from streamkit.tools.statistics import catalog_facts, catalog_lines
 from streamkit.tools.summary import names_by_label
 from streamkit.units import format_size
 from streamkit.write.describe import column_lines, describe_columns
+
+_BOOKKEEPING = ("uploads", "checksums", "first_keys")
 
 
 def info(url: Location, as_json: bool, options: Options) -> None:
@@ -39,6 +42,8 @@ def info(url: Location, as_json: bool, options: Options) -> None:
             pairs = list(classes.items())
             more = f", and {len(pairs) - 10:,} more" if len(pairs) > 10 else ""
             print("  Classes: " + ", ".join(f"{number} {label}" for number, label in pairs[:10]) + more)
+        if index.versions:
+            print(f"  Version: {index.version}")
         if index.added:
             print(f"  Added: {', '.join(index.added)}")
         print(*catalog_lines(own["catalog"], classes), sep="\n")
@@ -49,6 +54,7 @@ def info(url: Location, as_json: bool, options: Options) -> None:
 def _facts(store: Store, index: Index) -> dict[str, Any]:
     return {
         "url": store.url,
+        "version": index.version,
         "samples": index.samples,
         "shards": len(index.shards),
         "bytes": sum(shard.raw.size for shard in index.all_shards),
@@ -58,5 +64,5 @@ def _facts(store: Store, index: Index) -> dict[str, Any]:
         "columns": describe_columns(index.joined.schema, index.joined.shapes),
         "added_columns": list(index.added),
         "catalog": catalog_facts(store, index),
-        "metadata": {name: value for name, value in index.metadata.items() if name != "uploads"},
+        "metadata": {name: value for name, value in index.metadata.items() if name not in _BOOKKEEPING},
     }

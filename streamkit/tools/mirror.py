@@ -1,26 +1,28 @@
 """Copying a dataset to another place: checked shards first, and the index last."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import chain
 
-from streamkit.errors import ConfigError, DataError, DatasetExistsError, NotFoundError, StoreError
+from streamkit.errors import ConfigError, DataError, NotFoundError, StoreError
 from streamkit.mds.hashes import best_hash
-from streamkit.mds.index import INDEX_NAME, Index
+from streamkit.mds.index import INDEX_NAME, Index, read_version
 from streamkit.mds.shard import ShardInfo, is_own_name
-from streamkit.mds.stored import read_catalog_file, read_shard, shards_at_once
-from streamkit.stores import Location, Options, Store, open_store
-from streamkit.threads import threaded
-from streamkit.tools.datasets import (
+from streamkit.mds.stored import (
     Datasets,
     datasets_at,
-    passed_over,
-    progress_bar,
+    earlier_versions,
+    read_catalog_file,
+    read_shard,
+    shards_at_once,
 )
-from streamkit.write.lock import PublishLock
-from streamkit.write.neighbours import SHARES, check_neighbours, neighbour_notes
-from streamkit.write.publish import Destination, current_index, names_in, overtaken
+from streamkit.stores import Location, Options, Store, open_store
+from streamkit.threads import threaded
+from streamkit.tools.datasets import passed_over, progress_bar
+from streamkit.write.commit.lock import PublishLock
+from streamkit.write.commit.permission import SHARES, check_copy, check_neighbours, neighbour_notes
+from streamkit.write.commit.transaction import Mode, Transaction, current_index, overtaken
 
 
 def mirror(source: Location, dest: Location, overwrite: bool, options: Options) -> None:
@@ -48,55 +50,61 @@ def _copy_shard(source: Store, target: Store, lock: PublishLock, shard: ShardInf
     return data != there
 
 
-def _copy_catalog(source: Store, index: Index, target: Store) -> None:
-    if index.catalog:
+def _copy_others(source: Store, versions: Sequence[Index], target: Store) -> None:
+    """The catalogs, the ledger and the earlier indexes of these `versions`. The first is the newest."""
+    tables = {file.name: file for index in versions for file in (index.catalog, index.ledger) if file}
+    for name, file in tables.items():
         try:
-            read_catalog_file(target, index.catalog)
+            read_catalog_file(target, file)
         except (NotFoundError, DataError):
-            target.write(index.catalog.name, read_catalog_file(source, index.catalog))
+            target.write(name, read_catalog_file(source, file))
+    for number, version in enumerate(versions[0].versions, 1):
+        try:
+            if version.file:
+                read_version(target, versions[0], number)
+        except (NotFoundError, DataError):
+            target.write(version.file, source.read(version.file))
 
 
 def _copy_datasets(source: Store, datasets: Datasets, dest: Store, overwrite: bool) -> tuple[int, int]:
     """Copy the `datasets` at `source`. Returns how many shards were copied, and how many were there."""
     if source.url.rstrip("/") == dest.url.rstrip("/"):
         raise ConfigError(f"{source.url} is both the source and the mirror. Choose another place.")
-    copies = {name: Destination([dest.child(name)], "overwrite") for name in datasets}
-    for name, copy in copies.items():
-        # An earlier state of a dataset that was appended to is brought up to date.
-        old = copy.current.shards if copy.current else ()
-        url, index = copy.stores[0].url, datasets[name][1]
-        if not overwrite and old != index.shards[: len(old)]:
-            raise DatasetExistsError(f"{url} holds another dataset. Add --overwrite to replace it.")
-        for column, added in copy.current.added.items() if copy.current and not overwrite else ():
-            if not {shard.stored.name for shard in added.shards} <= names_in(index):
-                raise DatasetExistsError(
-                    f"{url} has a column {column!r} of its own. Add --overwrite to replace the whole dataset."
-                )
+    copies = {name: Transaction([dest.child(name)], "overwrite") for name in datasets}
+    for name, copy in () if overwrite else copies.items():
+        check_copy(copy, datasets[name][1])
+    mode: Mode = "overwrite" if overwrite else "create"
+    versions = {
+        name: [index, *earlier_versions(store, index).values()] for name, (store, index) in datasets.items()
+    }
+    shards = {
+        name: list({shard.stored.name: shard for index in own for shard in index.all_shards}.values())
+        for name, own in versions.items()
+    }
     shares = max((index.metadata.get(SHARES, {}) for _, index in datasets.values()), key=len)
-    check_neighbours(dest, datasets, shares, overwrite)
-    shards = [shard for _, index in datasets.values() for shard in index.all_shards]
+    check_neighbours(dest, datasets, shares, mode)
     lock = PublishLock([dest, *(copy.stores[0] for copy in copies.values())])
     # Others' shards are named by number alone, so a rival's could take their place during the copy.
-    named_by_content = all(is_own_name(shard.stored.name) for shard in shards)
+    named_by_content = all(is_own_name(shard.stored.name) for shard in chain(*shards.values()))
     with ExitStack() as stack:
         if not named_by_content:
             stack.enter_context(lock)
             _outdated(datasets, copies)
-        copied = _copy_shards(datasets, copies, lock)
+        copied = _copy_shards(datasets, shards, copies, lock)
         files = {name: _index_file(store, index) for name, (store, index) in datasets.items()}
         if named_by_content:
             stack.enter_context(lock)
-        neighbour_notes(dest, datasets, shares, overwrite)  # its refusals again, now that the turn is ours
+        neighbour_notes(dest, datasets, shares, mode)  # its refusals again, now that the turn is ours
         outdated = _outdated(datasets, copies)
         # In our turn, since a publisher deletes every catalog but its own.
-        for name, (store, index) in datasets.items():
-            _copy_catalog(store, index, copies[name].stores[0])
+        for name, (store, _) in datasets.items():
+            _copy_others(store, versions[name], copies[name].stores[0])
         for name in outdated:
             copies[name].publish(files[name], lock)
-    return copied, len(shards) - copied
+    return copied, sum(map(len, shards.values())) - copied
 
 
-def _outdated(datasets: Datasets, copies: Mapping[str, Destination]) -> list[str]:
+def _outdated(datasets: Datasets, copies: Mapping[str, Transaction]) -> list[str]:
     """The copies that lack their dataset's index. Raises if a rival has put another there."""
     names = [name for name, copy in copies.items() if current_index(copy.stores[0]) != datasets[name][1]]
     for name in names:
@@ -104,18 +112,23 @@ def _outdated(datasets: Datasets, copies: Mapping[str, Destination]) -> list[str
     return names
 
 
-def _copy_shards(datasets: Datasets, copies: Mapping[str, Destination], lock: PublishLock) -> int:
+def _copy_shards(
+    datasets: Datasets,
+    shards: Mapping[str, Sequence[ShardInfo]],
+    copies: Mapping[str, Transaction],
+    lock: PublishLock,
+) -> int:
     copied = 0
-    with progress_bar("Mirroring", datasets) as bar:
+    with progress_bar("Mirroring", chain(*shards.values())) as bar:
         for name, (store, index) in datasets.items():
             target, old = copies[name].stores[0], copies[name].current
             named = {shard.stored.name: shard for shard in index.shards}
             if old and any(named.get(shard.stored.name, shard) != shard for shard in old.shards):
                 copies[name].withdraw()  # others' shards keep their names, and must not be read mixed
-            threads = shards_at_once(index.all_shards)
-            results = threaded(partial(_copy_shard, store, target, lock), index.all_shards, threads)
+            threads = shards_at_once(shards[name])
+            results = threaded(partial(_copy_shard, store, target, lock), shards[name], threads)
             try:
-                for shard, written in zip(index.all_shards, results, strict=True):
+                for shard, written in zip(shards[name], results, strict=True):
                     copied += written
                     bar.update(shard.stored.size)
             except NotFoundError:

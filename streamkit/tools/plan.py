@@ -14,7 +14,7 @@ import numpy as np
 from streamkit.cache import sizing
 from streamkit.cache.origin import Origin
 from streamkit.errors import ConfigError
-from streamkit.mds.stored import shards_at_once
+from streamkit.mds.stored import datasets_at, shards_at_once
 from streamkit.order.plan import BatchPlan
 from streamkit.order.sequence import Order, Part
 from streamkit.read.dataset.dataset import StreamingDataset
@@ -23,7 +23,6 @@ from streamkit.read.stages.batching import BatchProcessor
 from streamkit.read.stages.collate import weigh
 from streamkit.stores import Location, Options, open_store
 from streamkit.threads import threaded
-from streamkit.tools.datasets import datasets_at
 from streamkit.units import format_size, parse_count, parse_size, whole_number
 
 _SAMPLES_WEIGHED = 8

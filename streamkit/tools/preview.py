@@ -9,11 +9,10 @@ from streamkit.errors import ConfigError, DataError
 from streamkit.mds.decoder import Decoder
 from streamkit.mds.index import Index
 from streamkit.mds.meaning import meaning_of
-from streamkit.mds.stored import stored_samples
+from streamkit.mds.stored import datasets_at, stored_samples
 from streamkit.media.errors import ImageError
 from streamkit.stores import Location, Options, Store, open_store
 from streamkit.tools.contact_sheet import contact_sheet
-from streamkit.tools.datasets import datasets_at
 from streamkit.tools.summary import names_by_label, summary
 
 

@@ -1,6 +1,7 @@
 """Checking every shard of a dataset against its index, and its catalog against the shards."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import repeat
 
 import pyarrow as pa
@@ -10,10 +11,10 @@ from streamkit.catalog.rows import side_by_side
 from streamkit.catalog.scan import stored_rows
 from streamkit.errors import DataError, NotFoundError
 from streamkit.mds.index import Index
-from streamkit.mds.stored import read_shard, shards_at_once
+from streamkit.mds.stored import datasets_at, earlier_versions, read_catalog_file, read_shard, shards_at_once
 from streamkit.stores import Location, Options, Store, open_store
 from streamkit.threads import threaded
-from streamkit.tools.datasets import datasets_at, passed_over, progress_bar
+from streamkit.tools.datasets import passed_over, progress_bar
 
 
 def verify(url: Location, options: Options) -> bool:
@@ -24,7 +25,7 @@ def verify(url: Location, options: Options) -> bool:
     for line in (*hidden, *broken):
         print(line)
     shards = [shard for _, index in datasets.values() for shard in index.all_shards]
-    with progress_bar("Verifying", datasets) as bar:
+    with progress_bar("Verifying", shards) as bar:
         checks = [_Check(*dataset).run(bar.update) for dataset in datasets.values()]
     for line in (others := [line for check in checks for line in check.other_faults]):
         print(line)
@@ -68,7 +69,21 @@ class _Check:
                 f"The catalog of {self._store.url} differs from the shards in {', '.join(untrue)}. "
                 f"Run `streamkit catalog {self._store.url} --rebuild`."
             )
+        try:
+            self._check_history()
+        except (DataError, NotFoundError) as error:
+            self.other_faults.append(f"The history of {self._store.url} is not whole. {error}")
         return self
+
+    def _check_history(self) -> None:
+        """The files that only earlier versions use, and the ledger."""
+        store, own = self._store, {file.name for file in self._index.files}
+        earlier = earlier_versions(store, self._index).values()
+        shards = {s.stored.name: s for index in earlier for s in index.all_shards if s.stored.name not in own}
+        for _ in threaded(partial(read_shard, store), shards.values(), shards_at_once(shards.values())):
+            pass
+        for file in filter(None, [self._index.ledger, *(index.catalog for index in earlier)]):
+            read_catalog_file(store, file)
 
     def _listed(self) -> Iterator[pa.Table | None]:
         try:

@@ -4,7 +4,7 @@ import codecs
 import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from streamkit.errors import ConfigError, SampleError
 from streamkit.mds.classes import parse_classes
@@ -17,11 +17,12 @@ from streamkit.sources.objects.sequences import generators_kept
 from streamkit.sources.request import SourceRequest
 from streamkit.stores import Location, Options, open_store
 from streamkit.units import whole_number
-from streamkit.write.casts import KINDS
-from streamkit.write.jobs import default_workers
-from streamkit.write.planning import parse_shares
-from streamkit.write.publish import Mode, check_mode
-from streamkit.write.resize import parse_resize
+from streamkit.write.commit.transaction import Mode, OnConflict, check_mode
+from streamkit.write.encode.casts import KINDS
+from streamkit.write.encode.resize import parse_resize
+from streamkit.write.encode.transform import Transform
+from streamkit.write.plan.splits import parse_shares
+from streamkit.write.plan.workforce import Workforce, default_workers
 from streamkit.write.upload import Conversion, Upload
 from streamkit.write.writer import as_list, check_size_limit
 
@@ -33,6 +34,7 @@ def convert(
     dest: Location,
     *,
     transform: Callable[[Any], Any] | None = None,
+    batch_size: int | None = None,
     columns: Mapping[str, str] | None = None,
     rows: bool | None = None,
     coco: Location | None = None,
@@ -48,6 +50,7 @@ def convert(
     kinds: Mapping[Any, str] | None = None,
     classes: Sequence[str] | Mapping[int, str] | None = None,
     mode: Mode = "create",
+    on_conflict: OnConflict = "raise",
     mirrors: Location | Sequence[Location] = (),
     on_error: Literal["raise", "skip"] = "raise",
     workers: int | None = None,
@@ -63,25 +66,27 @@ def convert(
         source: A folder, file, glob or URL; anything with `len()` and `[i]`; a Hugging Face `Dataset` or
             `DatasetDict`; or any other iterable, which is read once into a scratch file.
         dest: A folder or URL. Each split lands in `dest/<split>`.
-        transform: Makes a sample from each item of a source that is not a path.
+        transform: Makes the sample that is stored from each of the source's items, rows or samples.
+        batch_size: With this, `transform` gets a dict of lists of so many, and returns one of any length.
         columns: A pattern for each column's files, such as `{"A": "{split}_A_{key}.pt"}`.
         rows: Whether array or HDF5 files hold one sample per row.
         coco, table: The COCO file, or the CSV, TSV, JSON Lines, Parquet or Arrow file, that lists the
             samples.
         encoding: Of tables and text files that are not in UTF-8, UTF-16 or UTF-32, such as `cp1252`.
         optional: Columns whose file a sample may lack. It then holds None there.
-        split: Shares such as `{"train": 0.8, "val": 0.2}`. A sample's key decides where it goes. For
-            Python items that is the item if it is text or a path, the `key` of a dict in a list with no
-            `transform`, and else the index.
+        split: Shares such as `{"train": 0.8, "val": 0.2}`. A sample's key decides where it goes.
         shuffle: Whether to store the samples in a shuffled order, which is the same every time.
         compression: `zstd`, `snappy`, `gz`, `bz2` or `br`, with an optional level (`zstd:7`).
         shard_size: The most bytes in a shard before compression. By default it suits the total.
-        cast: By column: `float16`, `uint8`, or `bytes` to leave its files unparsed.
+        cast: By column: `float16`, any integer type, or `bytes` to leave its files unparsed.
         resize: By column: the shorter side, in pixels, that larger images are shrunk to. The masks, boxes and
             arrays that lie on a photo go with it.
         kinds: By column: `photo`, `mask`, `label` or `boxes:xyxy`, where the source or the guess is wrong.
         classes: The names of the labels' numbers; or, for a source that has names, their order.
-        mode: `create` refuses a different dataset at `dest`; `append` adds to it; `overwrite` replaces it.
+        mode: `create` refuses a different dataset at `dest`; `append` adds what it lacks; `overwrite`
+            replaces it.
+        on_conflict: For an append, where a key is stored with other content: `raise`, `replace` the stored
+            sample, `keep` it, or `add` the new one beside it.
         mirrors: More places that receive the same dataset.
         on_error: `skip` leaves out samples that cannot be read, and lists them beside the dataset.
         workers: Processes. By default one per core, up to 16.
@@ -112,6 +117,15 @@ def convert(
     if on_error not in ("raise", "skip"):
         raise ConfigError(f"on_error={on_error!r} is not known. Use 'raise' or 'skip'.")
     check_mode(mode)
+    if on_conflict not in get_args(OnConflict) or (on_conflict != "raise" and mode != "append"):
+        raise ConfigError(
+            f"on_conflict={on_conflict!r} is not allowed. An append takes 'raise', 'replace', 'keep' or "
+            "'add'."
+        )
+    if not callable(transform) and (transform is not None or batch_size is not None):
+        raise ConfigError(
+            "`transform` must be a function that makes a sample from an item, or rows from a batch."
+        )
     workers = default_workers() if workers is None else whole_number(workers, "workers")
     options = {
         "split": shares,
@@ -122,6 +136,8 @@ def convert(
     }
     if rules := parse_resize(resize):  # only then, since the options are part of an upload's identity
         options["resize"] = {column: str(rule) for column, rule in rules.items()}
+    if batch_size is not None:
+        options["batch_size"] = batch_size = whole_number(batch_size, "batch_size", 1)
     if encoding is not None:
         options["encoding"] = _known_encoding(encoding)
     _check_layout(columns, {"coco": coco, "table": table})
@@ -130,7 +146,7 @@ def convert(
     raw = [column for column, kind in cast.items() if kind == "bytes"]
     request = SourceRequest(
         source,
-        transform,
+        None if batch_size else transform,
         columns,
         rows,
         coco,
@@ -145,17 +161,21 @@ def convert(
         on_error == "skip",
         encoding,
         mode == "append",
+        batch_size is not None,
     )
     with request.resources as resources:
         resources.callback(close_open_files)
         try:
-            upload = Upload(detect(request), roots, mode, request.skip, progress, part is not None)
+            found = detect(request)
+            is_applied = found.applies_transform and request.transform is not None
+            own = None if is_applied or transform is None else Transform(transform, batch_size)
+            upload = Upload(found, own, roots, mode, request.skip, Workforce(workers, scheduler, progress))
             del request  # with the layout, which is as large as the listing
             resources.enter_context(generators_kept())
-            upload.prepare(options)
+            upload.prepare(options, on_conflict)
             upload.report(dry_run, share)
             if not dry_run:
-                upload.write(options["compression"], workers, scheduler, share)  # type: ignore[arg-type]
+                upload.write(share, in_parts=part is not None)
         except SampleError as error:
             if on_error == "skip":
                 raise

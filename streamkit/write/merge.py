@@ -15,12 +15,13 @@ from streamkit.mds.shard import FileInfo, ShardInfo
 from streamkit.sources.files.names import is_junk, natural
 from streamkit.stores import Location, Options, Store, open_store
 from streamkit.threads import threaded
-from streamkit.write.cataloguing import continued_catalog
-from streamkit.write.completion import publish_uploads
-from streamkit.write.journal import FOLDER, PLAN_NAME, CompletedUpload, Journal, UploadPlan
-from streamkit.write.lock import PublishLock
-from streamkit.write.neighbours import is_split
-from streamkit.write.publish import Destination, current_index, overtaken, read_unless_empty
+from streamkit.write.commit.catalogs import continued_catalog
+from streamkit.write.commit.completion import publish_uploads
+from streamkit.write.commit.journal import FOLDER, PLAN_NAME, CompletedUpload, Journal, UploadPlan
+from streamkit.write.commit.lock import PublishLock
+from streamkit.write.commit.permission import check_merge, is_split
+from streamkit.write.commit.transaction import Transaction, current_index, overtaken, read_unless_empty
+from streamkit.write.encode.sink import files_by_shard, with_shards
 from streamkit.write.writer import as_list, output_places
 
 OutputPlace = Location | tuple[Location, Location]
@@ -115,7 +116,7 @@ def _merge_folder(root: Store, mirrors: Sequence[Store]) -> dict[str, Index]:
     if plans := _unfinished_uploads(root, names):
         roots = [root, *mirrors]
         uploads = [_completed(name, roots, plan) for name, plan in plans.items()]
-        urls = [upload.destination.stores[0].url for upload in uploads]
+        urls = [upload.transaction.stores[0].url for upload in uploads]
         return dict(zip(urls, publish_uploads(roots, uploads), strict=True))
     found = {n.rpartition("/")[0] for n in names if n.endswith(f"/{INDEX_NAME}") and not is_junk(n)}
     folders = [f for f in found if not any(f[:n] in found for n, mark in enumerate(f) if mark == "/")]
@@ -171,7 +172,7 @@ def _completed(name: str, roots: Sequence[Store], plan: UploadPlan) -> Completed
             "Run the parts that did not finish, or the same upload without --part."
         )
     receipts = {job: receipts[job] for job in plan.jobs}
-    return CompletedUpload(name, Destination(stores, plan.mode), plan, receipts)
+    return CompletedUpload(name, Transaction(stores, plan.mode), plan, receipts)
 
 
 def _moved(shard: ShardInfo, folder: str) -> ShardInfo:
@@ -184,27 +185,34 @@ def _moved(shard: ShardInfo, folder: str) -> ShardInfo:
 def _join(stores: Sequence[Store], folders: Sequence[str]) -> Index:
     # The lock comes first, so that an upload of several splits is seen whole or not at all.
     with PublishLock(stores) as lock:
-        destination = Destination(stores, "overwrite")
-        parts = _parts(destination, folders)
+        transaction = Transaction(stores, "overwrite")
+        parts = _parts(transaction, folders)
         index = _chained(parts)
         columns = {name: {folder: part.added[name] for folder, part in parts.items()} for name in index.added}
         index = replace(index, added={name: _chained(each) for name, each in columns.items()})
-        catalog = continued_catalog((stores[0].child(folder), part) for folder, part in parts.items())
-        return destination.publish_with_catalog(index, catalog, lock)
+        order, old = list(range(len(index.shards))), transaction.current
+        places = {shard.stored.name: place for place, shard in enumerate(index.shards)}
+        has_grown = old is not None and all(
+            index.shards[places.get(s.stored.name, 0)] == s for s in old.shards
+        )
+        if old and has_grown:  # it is an append, so the samples that were there keep their places and sides
+            order = list(dict.fromkeys([*(places[shard.stored.name] for shard in old.shards), *order]))
+            files = files_by_shard(index)
+            index = with_shards(index, [file for place in order for file in files[place]], {})
+            index = replace(index, versions=old.versions, retired=old.retired)
+        catalog = continued_catalog(
+            [(stores[0].child(folder), part) for folder, part in parts.items()], order
+        )
+        is_changed = old is not None and has_grown and index.all_shards != old.all_shards
+        return transaction.commit(index, catalog, lock, "merged again" if is_changed else "")
 
 
-def _parts(destination: Destination, folders: Sequence[str]) -> dict[str, Index]:
+def _parts(transaction: Transaction, folders: Sequence[str]) -> dict[str, Index]:
     """The datasets in `folders`, if they can be merged."""
-    root = destination.stores[0]
-    for store in destination.stores:
-        if (old := current_index(store)) and not all("/" in shard.stored.name for shard in old.shards):
-            raise ConfigError(f"{store.url} holds a dataset of its own. Move it into a folder there first.")
-        for name, column in old.added.items() if old else ():
-            if not all("/" in shard.stored.name for shard in column.shards):
-                raise ConfigError(
-                    f"The column {name!r} was added to {store.url} as a whole, and a new merge would lose "
-                    f"it. Delete {store.url_of(INDEX_NAME)}, merge, and add the column again."
-                )
+    root = transaction.stores[0]
+    for store in transaction.stores:
+        if old := current_index(store):
+            check_merge(store, old)
     indexes = threaded(lambda folder: read_unless_empty(root.child(folder)), folders)
     parts = {folder: index for folder, index in zip(folders, indexes, strict=True) if index}
     if not parts:

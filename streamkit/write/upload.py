@@ -1,43 +1,55 @@
 """The steps of an upload: plan each split's jobs, run those that the journal lacks, and publish."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
-from dataclasses import dataclass
-from itertools import chain
-from typing import Any
+from __future__ import annotations
 
-from streamkit.errors import ConfigError, DatasetExistsError, SampleError, StoreError
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from itertools import chain
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from streamkit.errors import ConfigError, SampleError
 from streamkit.mds.classes import joined, parse_classes
-from streamkit.mds.kinds import UNSETTLED, columns_of_kind, parse_kinds
+from streamkit.mds.index import Index
+from streamkit.mds.kinds import parse_kinds
 from streamkit.mds.meaning import Meaning
-from streamkit.mds.shard import ShardBuilder
-from streamkit.progress import Bar, say
-from streamkit.sources.base import Skip, Source
-from streamkit.sources.chunks import ChunkedSource
+from streamkit.order.hashing import Hashes
+from streamkit.progress import say
+from streamkit.sources.base import KeyOrigin, Source, own_key
 from streamkit.sources.files.names import printable
 from streamkit.stores import Store
 from streamkit.units import format_size
-from streamkit.write.completion import check_mirrored, publish_uploads
-from streamkit.write.describe import column_lines
-from streamkit.write.jobs import Job, JobRunner, SplitOutput, Task, run_jobs
-from streamkit.write.journal import (
-    FOLDER,
-    CompletedUpload,
-    Journal,
-    Receipt,
-    UploadPlan,
-    fingerprint,
-    layout_of,
-    version_of,
+from streamkit.write.commit.completion import publish_uploads
+from streamkit.write.commit.journal import fingerprint
+from streamkit.write.commit.permission import (
+    SHARES,
+    check_neighbours,
+    other_splits,
+    shares_for_append,
+    stored_splits,
 )
-from streamkit.write.kinds import known_classes
-from streamkit.write.layers import layers_of, with_remedy
-from streamkit.write.neighbours import SHARES, check_neighbours, other_splits
-from streamkit.write.planning import SplitSamples, has_versions, indexed_splits, shard_size_for
-from streamkit.write.pools import pooled_splits
-from streamkit.write.probe import Probe
-from streamkit.write.publish import Destination, Mode, current_index, holds, occupied
-from streamkit.write.resize import continued, parse_resize
+from streamkit.write.commit.transaction import Mode, OnConflict, Transaction
+from streamkit.write.describe import column_lines
+from streamkit.write.encode.kinds import known_classes
+from streamkit.write.encode.resize import continued, parse_resize
+from streamkit.write.encode.samples import SampleEncoder, SampleMaker
+from streamkit.write.encode.transform import Made, Transform
+from streamkit.write.plan.cuts import SplitSamples
+from streamkit.write.plan.jobs import JobRunner
+from streamkit.write.plan.probe import Probe
+from streamkit.write.plan.split_upload import SplitUpload
+from streamkit.write.plan.splits import divided, on_stored_sides, samples_of
+from streamkit.write.plan.workforce import Workforce
+
+if TYPE_CHECKING:
+    from streamkit.write.plan.appending import Appending
+
+#: In the metadata: for each append of a source with made-up keys, the number that they began at.
+_FIRST_KEYS = "first_keys"
+_SHOW_KEYS = 32  # samples
 
 
 @dataclass(frozen=True)
@@ -65,69 +77,185 @@ class Upload:
     """One call of `convert`, over all splits. Its steps are prepare, report, write and publish."""
 
     def __init__(
-        self, source: Source, roots: Sequence[Store], mode: Mode, skip: bool, progress: bool, in_parts: bool
+        self,
+        source: Source,
+        transform: Transform | None,
+        roots: Sequence[Store],
+        mode: Mode,
+        skip: bool,
+        workforce: Workforce,
     ) -> None:
-        self.source, self.roots, self.mode, self.skip, self.progress = source, roots, mode, skip, progress
+        self.source, self.roots, self.mode, self.skip, self.workforce = source, roots, mode, skip, workforce
+        self._transform = transform
+        # The one look at each dataset: all that is decided from it holds only while it stays the same.
+        self._transaction = cache(lambda name: Transaction([root.child(name) for root in roots], mode))
         self.splits: dict[str, SplitUpload] = {}
-        self.in_parts = in_parts
-        self.written = 0
+        self.written = self._first_key = 0
         self.published = False
 
     def say(self, *lines: str) -> None:
-        if self.progress and lines:
+        if self.workforce.progress and lines:
             say(*lines)
 
-    def prepare(self, options: dict[str, Any]) -> None:
+    @property
+    def _maker(self) -> SampleMaker:
+        return SampleMaker(self.source.worker_reader(), self._transform)
+
+    def _encoder(self, split: SplitUpload) -> SampleEncoder:
+        return SampleEncoder(self._maker, self.probe.changes, split.found.schema, self.skip)
+
+    def prepare(self, options: dict[str, Any], on_conflict: OnConflict) -> None:
         """Divide the samples among the splits, learn their columns, and plan each split's jobs."""
-        source = self.source
-        notes = [*source.notes, *(source.listing.left_out if source.listing else ())]
-        self.say(f"Found {source.description}.", *(f"  {printable(note)}" for note in notes))
+        source, notes = self.source, dict[str, Any]()
+        found = [*source.notes, *(source.listing.left_out if source.listing else ())]
+        self.say(f"Found {source.description}.", *(f"  {printable(note)}" for note in found))
         broken = [skip for skips in source.broken.values() for skip in skips]
         if broken and not self.skip:
             more = f" {len(broken) - 1:,} more sample(s) are like it." if len(broken) > 1 else ""
             raise SampleError(broken[0].reason + more)
-        shares = options["split"]
-        assigned = (
-            pooled_splits(source, shares)
-            if isinstance(source, ChunkedSource)
-            else indexed_splits(source, shares)
-        )
-        for name, samples in assigned.items():
-            if len(samples):
-                self.splits[name] = SplitUpload(name, samples, self.roots, self.mode)
-            elif name:
-                self.say(f"No sample falls in the split {name}, so it is not written.")
-        if not self.splits:
+        if not len(source):
             cause = (
                 f"The first that was skipped: {broken[0].reason}" if broken else "Check that it is not empty."
             )
             raise ConfigError(f"The source has no samples, so no dataset was made. {cause}")
+        stored = stored_splits(self.roots[0], self._transaction) if self.mode == "append" else {}
+        options["split"] = shares_for_append(stored, options["split"], list(source.split_names))
+        appending = self._appending(stored)
+        if appending and self._key_origin is KeyOrigin.COUNTED:
+            notes = self._count_on(appending, options, on_conflict)
+        assigned = self._divided(options["split"])
+        if appending and options["split"]:
+            divided_from_one = {
+                *options["split"],
+                *(n for n, own in stored.items() if SHARES in own[1].metadata),
+            }
+            sides = {
+                n: np.union1d(s.keys, s.deleted_keys)
+                for n, s in appending.stored.items()
+                if n in divided_from_one
+            }
+            assigned = on_stored_sides(source, assigned, appending.keys, sides)
+        for name in (
+            name for name, samples in assigned.items() if name and not len(samples) and name not in stored
+        ):
+            self.say(f"No sample falls in the split {name}, so it is not written.")
         for root in self.roots:
-            check_neighbours(root, self.splits, options["split"], self.mode == "overwrite")
+            check_neighbours(
+                root, [name for name in assigned if len(assigned[name])], options["split"], self.mode
+            )
+        self._recognise(assigned, options)
+        # What belongs to no split that is written is reported with the first.
+        unplaced = [
+            skip for name, skips in source.broken.items() if name not in self.splits for skip in skips
+        ]
+        for name, split in self.splits.items():
+            split.cut(source, self.probe.changes, notes, source.broken.get(name, []) + unplaced)
+            unplaced = []
+            split.confirm_finished(self._encoder(split), self.workforce)
+            if appending and not split.finished:
+                indices, replaced = appending.newcomers(
+                    name, split.samples.indices(), self._encoder(split), on_conflict
+                )
+                if len(indices) < len(split.samples) or replaced:
+                    split.keep_to(samples_of(source, indices), replaced)
+                    split.cut(source, self.probe.changes, notes, split.plan.broken)
+
+    def _appending(self, stored: Mapping[str, tuple[Store, Index]]) -> Appending | None:
+        """None unless there are stored keys to compare the source's with."""
+        keyed = {name: own for name, own in stored.items() if "key" in own[1].joined.schema.names}
+        if not keyed:
+            return None
+        from streamkit.write.plan.appending import Appending
+        from streamkit.write.plan.stored import StoredSamples
+
+        samples = {name: StoredSamples(*own) for name, own in keyed.items()}
+        return Appending(self.source, samples, lambda: self._keys, self.workforce)
+
+    @cached_property
+    def _key_origin(self) -> KeyOrigin:
+        """A transform that returns keys of its own has the last word."""
+        source, transform = self.source, self._transform
+        if transform:
+            indices = list(range(min(len(source), _SHOW_KEYS)))
+            inputs = list(map(Made, indices, map(source.key, indices), source.read_many(indices)))
+            given = {own_key(one.sample) or one.key for one in inputs}
+            outputs = replace(transform, adds_key=False).apply(inputs, source.describe)
+            if not {own_key(one.sample) for one in outputs} - {None} <= given:
+                return KeyOrigin.SAMPLE
+        return source.key_origin()
+
+    @cached_property
+    def _keys(self) -> Hashes:
+        """For each of the source's samples, the hash of the key that it is stored under."""
+        from streamkit.catalog.keys import hash_texts
+        from streamkit.write.plan.survey import survey
+
+        keys = hash_texts(self.source.keys())
+        if self._key_origin is KeyOrigin.SAMPLE:
+            maker = replace(
+                self._maker, transform=self._transform and replace(self._transform, adds_key=False)
+            )
+            found = survey(self.source, np.arange(len(keys)), maker, None, self.workforce)
+            indices, firsts = np.unique(found.indices, return_index=True)
+            keys[indices] = found.keys[firsts]
+        return keys
+
+    def _divided(self, shares: Mapping[str, float] | None) -> dict[str, SplitSamples]:
+        needs_samples = len(shares or ()) > 1 and self._key_origin is KeyOrigin.SAMPLE
+        return divided(self.source, shares, self._keys if needs_samples else None)
+
+    def _count_on(
+        self, appending: Appending, options: dict[str, Any], on_conflict: OnConflict
+    ) -> dict[str, Any]:
+        """Have made-up keys go on from the dataset's, unless it holds this source. Gives a note of that."""
+        self._recognise(self._divided(options["split"]), options)
+        splits = list(self.splits.values())
+        name = fingerprint(*(split.identity for split in splits))
+        earlier = {
+            n: first
+            for own in appending.stored.values()
+            for n, first in own.index.metadata.get(_FIRST_KEYS, {}).items()
+        }
+        if any(split.finished for split in splits):
+            return {}
+        if name not in earlier and on_conflict != "add" and appending.has_grown(self._encoder(splits[0])):
+            return {}
+        self._first_key = earlier.get(name) or appending.next_key()
+        self.source.count_from(self._first_key)
+        return {_FIRST_KEYS: earlier | {name: self._first_key}}
+
+    def _recognise(self, assigned: Mapping[str, SplitSamples], options: dict[str, Any]) -> None:
+        """Learn each split's columns, and whether an earlier run has finished it."""
+        source, chosen = self.source, {name: samples for name, samples in assigned.items() if len(samples)}
         resize = parse_resize(options.get("resize"))
         kinds = {column: rule.kind for column, rule in resize.items() if rule.kind} | options.get("kinds", {})
         asked = Meaning(parse_kinds(kinds), parse_classes(options.get("classes")))
-        bases = [split.base for split in self.splits.values() if split.base]
+        bases = [base for name in chosen if (base := self._transaction(name).base)]
         for base in bases:
             source.continue_from(base)
             resize = continued(resize, base)
-        chosen = {name: split.samples for name, split in self.splits.items()}
+            self._transform = self._transform and replace(
+                self._transform, adds_key="key" in base.schema.names
+            )
         has_classes = asked.classes or source.metadata.get("classes") or source.doubted_classes
-        neighbours = other_splits(self.roots[0], self.splits) if has_classes else []
+        neighbours = other_splits(self.roots[0], chosen) if has_classes else []
         doubted = [] if asked.classes else source.doubted_classes
         if doubted and joined(known_classes(bases, neighbours, doubted), doubted)[1]:
             raise ConfigError(
                 "The source numbers its classes unlike the dataset, and a function may have changed its "
                 "labels. Give the names of the numbers that it returns, as in classes=source.classes."
             )
-        self.probe = Probe(source, chosen, options["cast"], resize, asked, bases, neighbours, self.skip)
-        # What belongs to no split that is written is reported with the first.
-        unplaced = [
-            skip for name, skips in source.broken.items() if name not in self.splits for skip in skips
-        ]
-        for name, split in self.splits.items():
-            split.prepare(source, self.probe, options, source.broken.get(name, []) + unplaced)
-            unplaced = []
+        transform = self._transform
+        self.probe = Probe(
+            source, transform, chosen, options["cast"], resize, asked, bases, neighbours, self.skip
+        )
+        self.splits = {}
+        for name, samples in chosen.items():
+            transaction = self._transaction(name)
+            found = self.probe.findings(name, transaction.base)
+            self.splits[name] = SplitUpload(
+                name, samples, transaction, found, options, transform, self._first_key
+            )
 
     def report(self, dry_run: bool, part: tuple[int, int]) -> None:
         """Say what was found, and how much of it earlier runs have stored."""
@@ -151,45 +279,42 @@ class Upload:
             ]
             self.say(*filter(None, costs), "This was a dry run, so nothing was written.")
 
-    def write(
-        self, compression: str | None, workers: int, scheduler: str | None, part: tuple[int, int]
-    ) -> None:
+    def write(self, part: tuple[int, int], in_parts: bool) -> None:
         """Run this part's jobs that have no receipt."""
         pending = {split: split.pending(part) for split in self.splits.values()}
-        outputs = {name: split.begin(self.in_parts) for name, split in self.splits.items()}
-        if not (count := sum(map(len, pending.values()))):
-            return
-        runner = JobRunner(self.source.worker_reader(), self.probe.changes, outputs, compression, self.skip)
-        tasks = chain(*(split.tasks(todo, workers) for split, todo in pending.items()))
+        for split in pending:
+            split.begin(in_parts)
+        encoders = {split.name: self._encoder(split) for split in pending}
+        runner = JobRunner(encoders, {split.name: split.sink for split in pending})
+        tasks = chain(*(split.tasks(todo, self.workforce.workers) for split, todo in pending.items()))
         total = sum(split.samples.samples_in(n) for split, todo in pending.items() for n in todo)
         with (
-            Bar(desc="Writing", total=total, unit=" samples", delay=1, disable=not self.progress) as bar,
-            closing(run_jobs(runner, tasks, min(workers, count), scheduler)) as results,
+            self.workforce.bar("Writing", total) as bar,
+            closing(self.workforce.run(runner, tasks, sum(map(len, pending.values())))) as results,
         ):
             for name, job, samples, receipt in results:
-                self.splits[name].receipts[job] = receipt
-                self.written += len(receipt.shards)
+                self.written += self.splits[name].add(job, receipt)
                 bar.update(samples)
 
     def publish(self) -> None:
         splits = list(self.splits.values())
         if any(split.unpublished for split in splits):
-            indexes = publish_uploads(self.roots, [split.completed() for split in splits])
-            for split, index in zip(splits, indexes, strict=True):
+            completed = {split: upload for split in splits if (upload := split.completed())}
+            for split, index in zip(
+                completed, publish_uploads(self.roots, list(completed.values())), strict=True
+            ):
                 split.index = index
         self.published = True
         for split in splits:
-            assert split.index is not None
-            holds = f"{split.index.samples:,} samples in {len(split.index.shards):,} shard(s)"
-            if not split.finished:
-                self.say(f"Wrote {split.url}: {holds}.")
-            elif has_versions(self.source):
+            holds = (
+                f"{split.index.samples:,} samples in {len(split.index.shards):,} shard(s)"
+                if split.index
+                else "no samples"
+            )
+            if split.finished:
                 self.say(f"Nothing to do: {split.url} is already finished, with {holds}.")
             else:
-                self.say(
-                    f"Nothing to do: {split.url} is already finished, judging by the source's length and a "
-                    "spread of its samples. mode='overwrite' writes it again."
-                )
+                self.say(f"Wrote {split.url}: {holds}.")
 
     def result(self) -> Conversion:
         samples, skipped = {}, []
@@ -197,179 +322,3 @@ class Upload:
             samples[name] = split.index.samples if split.index and self.published else len(split.samples)
             skipped += [(skip.key, skip.reason) for skip in split.plan.skipped(split.receipts)]
         return Conversion(samples, self.written, skipped)
-
-
-class SplitUpload:
-    """One split of an upload: what is there already, the jobs that remain, and its publication."""
-
-    def __init__(self, name: str, samples: SplitSamples, roots: Sequence[Store], mode: Mode) -> None:
-        self.name, self.samples, self._mode = name, samples, mode
-        self.stores = [root.child(name) for root in roots]
-        self.journal = Journal(self.stores)
-        self.url = self.stores[0].url
-        # The one look at the dataset: all that is decided from it holds only while it stays the same.
-        self._destination = Destination(self.stores, mode)
-        self.index, self.base = self._destination.current, self._destination.base
-        self.receipts: dict[str, Receipt] = {}
-        self.notes: list[str] = []
-        self._redone: list[Receipt] = []
-
-    def prepare(self, source: Source, probe: Probe, options: dict[str, Any], broken: list[Skip]) -> None:
-        """Make the plan, and find how much of it is done. Nothing is written."""
-        try:
-            self.found = found = probe.findings(self.name, self.base.joined.schema if self.base else None)
-        except SampleError as error:
-            if (better := with_remedy(error, self.base)) is error:
-                raise
-            raise ConfigError(str(better)) from None
-        self.size = self.samples.weight * found.ratio
-        identity = fingerprint(options, found.content, self.samples.version())
-        self.finished = self._mode != "overwrite" and holds(self.index, identity)
-        self._earlier = earlier = self.journal.load_plan()
-        if earlier and not self.finished and earlier.options != options:
-            self._refuse_other_options(earlier, options)
-            earlier = None
-        shard_size = options["shard_size"] or (earlier.shard_size if earlier else shard_size_for(self.size))
-        room = max(1, shard_size - ShardBuilder(found.schema).size)
-        starts = earlier.starts if earlier else ()
-        versions = self.samples.cut(found.ratio, room, options["shuffle"], starts)
-        resizer, casts, meant = (
-            probe.changes.resizer,
-            probe.changes.casts,
-            probe.changes.conformer.meaning.notes,
-        )
-        notes = {
-            "split": self.name,
-            "casts": casts.rules,
-            "resize": resizer.recorded,
-            "classes": meant.get("classes"),
-        }
-        metadata = dict(source.metadata) | {name: note for name, note in notes.items() if note}
-        if self.base and fingerprint(self.base.metadata.get("casts", {})) != fingerprint(casts.rules):
-            raise ConfigError(
-                f"{self.url} has other casts or scales ({self.base.metadata.get('casts')}). "
-                "Append with the same --cast, or write a new dataset."
-            )
-        if self.base:
-            resizer.check_append(self.base, self.url)
-        shared = fingerprint(
-            options,
-            found.content,
-            found.schema.root.to_json(),
-            metadata,
-            source.learned,
-            *layout_of(self.base),
-        )
-        if earlier and probe.changes.conformer.has_work and "kinds" in meant:
-            # The jobs that an earlier release has done did not ask which way up their photos were annotated.
-            for column in columns_of_kind(probe.changes.conformer.meaning.kinds, "photo"):
-                if earlier.metadata.get("kinds", {column: str(UNSETTLED)}).get(column) == str(UNSETTLED):
-                    meant["kinds"][column] = str(UNSETTLED)
-        metadata |= meant  # only now, so that the jobs of a release that had no kinds keep their names
-        if len(options["split"] or ()) > 1:
-            metadata[SHARES] = options["split"]
-        self.plan = UploadPlan(
-            identity=identity,
-            options=options,
-            mode=self._mode,
-            mirrors=len(self.stores) - 1,
-            schema=found.schema,
-            shard_size=shard_size,
-            starts=list(self.samples.starts),
-            jobs=[fingerprint(shared, shard_size, version) for version in versions],
-            ragged=list(source.ragged),
-            metadata=metadata,
-            broken=broken,
-            planned_on=version_of(self.index),
-        )
-
-    def _refuse_other_options(self, earlier: UploadPlan, options: Mapping[str, Any]) -> None:
-        abandoned = earlier.lost or holds(self.index, earlier.identity)
-        if self._mode != "overwrite" and not abandoned:
-            name = next(
-                name
-                for name in {**options, **earlier.options}
-                if options.get(name) != earlier.options.get(name)
-            )
-            raise ConfigError(
-                f"The unfinished upload in {self.url} began with {name}={earlier.options.get(name)!r}, not "
-                f"{options.get(name)!r}. If it is still running, wait for it. If not, use the same options "
-                f"to finish it; to start over, add --overwrite or delete its {FOLDER} folder."
-            )
-
-    def resume(self, skip: bool) -> None:
-        """Take over what earlier runs finished."""
-        if self.finished:
-            check_mirrored(self.stores, self.index)
-            return
-        if self._mode == "create" and self.index and "uploads" in self.index.metadata:
-            raise DatasetExistsError(
-                f"{self.url} already holds a dataset, and the source or the options have changed since it "
-                "was written. Replace it (--overwrite, mode='overwrite'), add to it (--append, "
-                "mode='append'), or choose another place."
-            )
-        self._destination.check_writable()
-        for mirror in () if self._mode == "overwrite" else self.stores[1:]:
-            theirs = current_index(mirror)
-            if theirs not in (None, self.base) and not holds(theirs, self.plan.identity):
-                raise occupied(mirror)
-        found = self.journal.load_receipts() if self._earlier else {}
-        usable = {
-            job: found[job] for job in self.plan.jobs if job in found and (skip or not found[job].skipped)
-        }
-        self.receipts = self.journal.still_stored(usable)
-        self._redone = [receipt for job, receipt in found.items() if job not in self.receipts]
-        if self._earlier and self._earlier.identity != self.plan.identity:
-            self.notes.append(f"The source or options of {self.url} have changed; what they touch is redone.")
-        if self.receipts:
-            kept = sum(len(receipt.shards) for receipt in self.receipts.values())
-            self.notes.append(f"Resuming {self.url}: {kept:,} finished shard(s) are kept.")
-
-    def pending(self, part: tuple[int, int]) -> list[int]:
-        jobs = [] if self.finished else self.plan.jobs
-        ours = (n for n in range(len(jobs)) if self.samples.part_of(n, part[1]) == part[0])
-        return [n for n in ours if jobs[n] not in self.receipts]
-
-    def begin(self, in_parts: bool) -> SplitOutput:
-        """Put the plan in the journal."""
-        self.plan.in_parts = in_parts
-        if not self.finished and (on_file := self.journal.load_plan()) != self.plan:
-            self._refuse_to_drop_parts(on_file)
-            self.journal.save_plan(self.plan)
-        return SplitOutput(self.stores, self.plan.schema, self.plan.shard_size, layers_of(self.base))
-
-    def _refuse_to_drop_parts(self, other: UploadPlan | None) -> None:
-        """Without its plan, their `merge` would find nothing to do. A job in common shows one source."""
-        if other is None or other.lost or not other.in_parts or self._mode == "overwrite":
-            return
-        unrelated = other.identity != self.plan.identity and set(other.jobs).isdisjoint(self.plan.jobs)
-        replacing = other.mode == "overwrite" and self.index is not None
-        if replacing or (unrelated and not holds(self.index, other.identity)):
-            raise ConfigError(
-                f"{self.url} holds the parts of another upload, or of this one before all of its files "
-                f"changed. Publish them first with `streamkit merge`, or delete its {FOLDER} folder."
-            )
-
-    def check_plan_on_file(self) -> None:
-        """A part is done only if `merge` will find its plan, which a rival may have replaced."""
-        on_file, identity = self.journal.load_plan(), self.plan.identity
-        waiting = on_file is not None and (on_file.identity, on_file.mode) == (identity, self._mode)
-        if not waiting and not holds(current_index(self.stores[0]), identity):
-            raise StoreError(
-                f"Another upload to {self.url} has replaced the plan of this one. Let it finish, and then "
-                "run these parts again."
-            )
-
-    def tasks(self, numbers: Sequence[int], workers: int) -> Iterator[Task]:
-        first = len(self.base.shards) if self.base else 0
-        return self.samples.tasks({n: Job(self.name, self.plan.jobs[n], first + n) for n in numbers}, workers)
-
-    @property
-    def unpublished(self) -> bool:
-        """Whether there is an index to write, or a journal that an earlier run did not get to remove."""
-        return not self.finished or (
-            self._earlier is not None and self._earlier.identity == self.plan.identity
-        )
-
-    def completed(self) -> CompletedUpload:
-        return CompletedUpload(self.name, self._destination, self.plan, self.receipts, self._redone)

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cached_property
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Never, Self
@@ -16,24 +17,22 @@ from streamkit.mds.classes import parse_classes
 from streamkit.mds.compression import check_compression
 from streamkit.mds.decoder import Decoder
 from streamkit.mds.hashes import check_hashes
+from streamkit.mds.index import Index
 from streamkit.mds.kinds import parse_kinds
 from streamkit.mds.meaning import Meaning
-from streamkit.mds.schema import Schema, Shapes, merge_shapes
-from streamkit.mds.shard import MAX_SHARD_BYTES, ShardBuilder, ShardInfo
+from streamkit.mds.schema import Schema, merge_shapes
+from streamkit.mds.shard import MAX_SHARD_BYTES, ShardBuilder
 from streamkit.progress import Bar
 from streamkit.stores import Location, Options, open_store
 from streamkit.units import parse_size, whole_number
-from streamkit.write.cataloguing import continued_catalog
-from streamkit.write.kinds import Conformer
-from streamkit.write.layers import build_layers, layers_of, with_remedy
-from streamkit.write.neighbours import other_splits
-from streamkit.write.publish import EMPTY_INDEX, Destination, Mode
+from streamkit.write.commit.catalogs import continued_catalog
+from streamkit.write.commit.permission import other_splits
+from streamkit.write.commit.transaction import EMPTY_INDEX, Mode, Transaction, appended
+from streamkit.write.encode.kinds import Conformer
+from streamkit.write.encode.sink import Receipt, ShardSink, layers_of
 
 if TYPE_CHECKING:
     from streamkit.catalog.file import CatalogBuilder
-
-#: The files of one shard, and the shapes of its columns.
-_Stored = tuple[list[ShardInfo], Shapes]
 
 
 def check_size_limit(size_limit: int | str | None, name: str = "size_limit") -> int:
@@ -108,33 +107,35 @@ class MDSWriter:
     ) -> None:
         if unknown:  # a ValueError in mosaicml-streaming, and a TypeError anywhere else
             raise UnsupportedError(f"Invalid Writer argument(s): {list(unknown)}. See help(MDSWriter).")
-        self._compression, self._hashes = check_compression(compression), check_hashes(hashes)
-        self._size_limit = check_size_limit(size_limit)
+        form = check_compression(compression), check_hashes(hashes), check_size_limit(size_limit)
         self._workers = whole_number(max_workers or 3, "max_workers", 1)
         schema = None if columns is None else Schema.declared(columns)
         self._asked = Meaning(parse_kinds(kinds), parse_classes(classes))
         self._conformer: Conformer | None = None
         options = {**({} if retry is None else {"retries": retry}), **(storage_options or {})}
         places = output_places(out, keep_local) + as_list(mirrors)
-        self._destination = Destination(
+        self._transaction = Transaction(
             [open_store(place, options) for place in places],
             "overwrite" if exist_ok and mode == "create" else mode,
         )
-        self._destination.check_writable()
-        self._layers = layers_of(self._destination.base)
-        base = self._destination.base.joined if self._destination.base else None
-        if base and schema and schema.mds_columns() != base.schema.mds_columns():
+        self._transaction.check_writable()
+        self._base = base = self._transaction.base
+        self._sink = ShardSink(self._transaction.stores, layers_of(base), *form)
+        if (
+            base
+            and schema
+            and schema.mds_columns() not in (own.schema.mds_columns() for own in (base, base.joined))
+        ):
             raise ConfigError(
-                f"`columns` differs from those of the existing dataset, {base.schema.mds_columns()}. "
+                f"`columns` differs from those of the existing dataset, {base.joined.schema.mds_columns()}. "
                 "Leave `columns` out, or write a new dataset."
             )
-        schema = base.schema if base else schema
+        schema = base.joined.schema if base else schema
         self._builder = ShardBuilder(schema) if schema else None
         self._number = len(base.shards) if base else 0
         self._offered = 0
-        self._shards: list[ShardInfo] = []
-        self._shapes: Shapes = {}
-        self._uploads: deque[Future[_Stored]] = deque()
+        self._stored = Receipt()
+        self._uploads: deque[Future[Receipt]] = deque()
         self._cancel = threading.Event()
         self._bar = Bar(desc="Writing", unit=" samples", disable=not progress_bar)
         self._closed = False
@@ -169,13 +170,12 @@ class MDSWriter:
         schema = builder.schema if self._number else builder.schema.refined(sample)
         same_columns = schema is builder.schema or schema == builder.schema
         conformer = self._conformer if self._conformer and same_columns else self._fitted(sample)
-        try:
-            encoded = schema.encode(conformer.apply(sample, label), label)
-        except SampleError as error:
-            raise with_remedy(error, self._destination.base) from None
+        if self._base and self._base.added and isinstance(sample, Mapping):
+            sample = dict.fromkeys(self._base.added) | dict(sample)
+        encoded = schema.encode(conformer.apply(sample, label), label)
         if not same_columns:
             builder = _rebuilt(builder, schema)
-        if builder.samples and builder.size + builder.cost(encoded) > self._size_limit:
+        if builder.samples and builder.size + builder.cost(encoded) > self._sink.size_limit:
             self._flush(builder)
             builder = ShardBuilder(schema)
         builder.add(encoded)
@@ -184,8 +184,8 @@ class MDSWriter:
 
     def _fitted(self, sample: Any) -> Conformer:
         """For the first sample, or for one that has the first value in some column."""
-        base, said = self._destination.base, self._conformer.meaning.kinds if self._conformer else {}
-        neighbours = other_splits(self._destination.stores[0], [""]) if self._asked.classes else []
+        base, said = self._base, self._conformer.meaning.kinds if self._conformer else {}
+        neighbours = other_splits(self._transaction.stores[0], [""]) if self._asked.classes else []
         return Conformer.fitted([sample], self._asked, Meaning(said, []), [base] if base else [], neighbours)
 
     def _publish(self) -> None:
@@ -197,9 +197,9 @@ class MDSWriter:
             if self._builder and self._builder.samples:
                 self._flush(self._builder)
             self._collect(keep=0)
-            if self._builder and self._shards:
+            if self._builder and self._stored.shards:
                 self._publish_shards(self._builder.schema)
-            elif not self._destination.base:
+            elif not self._base:
                 self._publish_nothing()
         except BaseException as error:
             self._close(error)
@@ -207,33 +207,34 @@ class MDSWriter:
         self._close(None)
 
     def _publish_shards(self, schema: Schema) -> None:
-        destination = self._destination
+        transaction = self._transaction
         # Two appends of equal samples count twice, so each must tell its index from the other's.
-        identity = uuid.uuid4().hex[:16] if destination.mode == "append" else None
+        identity = uuid.uuid4().hex[:16] if transaction.mode == "append" else None
         notes = self._conformer.meaning.notes if self._conformer else {}
-        index = destination.index_of(schema, self._shards, self._shapes, notes, identity)
-        with destination.lock() as lock:
-            destination.publish_with_catalog(index, self._catalog, lock)
+        new = Index(schema, tuple(self._stored.shards), self._stored.shapes, notes)
+        index = replace(appended(self._base, new, identity), catalog=None)
+        change = f"appended {index.samples - self._base.samples:,} sample(s)" if self._base else ""
+        with transaction.lock() as lock:
+            transaction.commit(index, self._catalog, lock, change)
 
     def _publish_nothing(self) -> None:
-        destination, url = self._destination, self._destination.stores[0].url
+        transaction, url = self._transaction, self._transaction.stores[0].url
         if not self._builder:
             raise SampleError(
                 f"No sample was written to {url}, so no dataset was made. Check that the source is not "
                 "empty, or give `columns` if an empty dataset will do."
             )
-        if destination.current:
+        if transaction.current:
             raise SampleError(
                 f"No sample was written, so the dataset at {url} stays as it is. Check that the source is "
                 "not empty; to empty the dataset, delete its folder first."
             )
-        with destination.lock() as lock:
-            destination.publish(EMPTY_INDEX, lock)
+        with transaction.lock() as lock:
+            transaction.publish(EMPTY_INDEX, lock)
 
     @cached_property
     def _catalog(self) -> "CatalogBuilder | None":
-        base = self._destination.base
-        return continued_catalog([(self._destination.stores[0], base)] if base else [])
+        return continued_catalog([(self._transaction.stores[0], self._base)] if self._base else [])
 
     def _add_to_catalog(self, builder: ShardBuilder) -> None:
         from streamkit.catalog.rows import rows_in_runs
@@ -256,7 +257,7 @@ class MDSWriter:
     def _flush(self, builder: ShardBuilder) -> None:
         try:
             self._collect(keep=self._workers - 1)
-            self._uploads.append(upload := Future[_Stored]())
+            self._uploads.append(upload := Future[Receipt]())
             # Not a pool, whose threads Python waits for: Ctrl-C must end a process whose store has stalled.
             arguments = (builder, self._number, upload)
             threading.Thread(target=self._store, args=arguments, name="streamkit-write", daemon=True).start()
@@ -266,23 +267,20 @@ class MDSWriter:
             raise
         self._number += 1
 
-    def _store(self, builder: ShardBuilder, number: int, upload: Future[_Stored]) -> None:
+    def _store(self, builder: ShardBuilder, number: int, upload: Future[Receipt]) -> None:
         try:
-            infos, shapes = [], Shapes()
-            form = self._compression, self._hashes, self._size_limit
-            for shard in build_layers(builder, self._layers, number, *form):
-                self._destination.put(shard, self._cancel)
-                infos.append(shard.info)
-                shapes |= shard.shapes
-            upload.set_result((infos, shapes))
+            shards = list(self._sink.build(builder, number))
+            for shard in shards:
+                self._transaction.check_shard(shard.info)
+            upload.set_result(self._sink.store(shards, Receipt(), cancel=self._cancel))
         except BaseException as error:
             upload.set_exception(error)
 
     def _collect(self, keep: int) -> None:
         while self._uploads and (len(self._uploads) > keep or self._uploads[0].done()):
-            infos, shapes = self._uploads.popleft().result()
-            self._shards += infos
-            merge_shapes(self._shapes, shapes)
+            receipt = self._uploads.popleft().result()
+            self._stored.shards += receipt.shards
+            merge_shapes(self._stored.shapes, receipt.shapes)
 
     def _close(self, error: BaseException | None) -> None:
         if error is not None and not self._closed:

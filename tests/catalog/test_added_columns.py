@@ -239,12 +239,12 @@ def test_a_matrix_or_a_list_column_becomes_an_array_for_each_sample(items):
         ({"key": [], "x": []}, {}, r"40 sample\(s\) have no row"),
         ({"key": KEYS, "x": [0]}, {}, "has 1 values for 40 keys"),
         ({"key": KEYS, "x": "abc"}, {}, "is not a list"),
-        ({"key": KEYS}, {}, "nothing to add"),
+        ({"key": KEYS}, {}, "nothing to write"),
         ({"name": KEYS, "x": KEYS}, {}, "no column 'key' to join on; it has 'name', 'x'"),
         ({"blob": KEYS, "x": KEYS}, {"on": "blob"}, "no column 'blob' to join on"),
         ({"key": KEYS, "label": KEYS}, {}, "already has the column 'label'.*--replace"),
         ({"key": KEYS, "x": [object()] * 40}, {}, "field 'x' has type object"),
-        ({"key": KEYS, "x": KEYS}, {"columns": ["key"]}, "what a function reads"),
+        ({"key": KEYS, "x": KEYS}, {"columns": ["key"]}, "what a function is given"),
         ([1, 2], {}, "from a list"),
         ("nowhere.csv", {}, "There is no file"),
         (lambda sample: 1, {}, "Return a dict"),
@@ -312,7 +312,7 @@ def test_finished_shards_are_dropped_if_the_function_now_gives_other_values(item
         add(items, lambda s: {"late": number(s) > 15, "x": 1 // (number(s) - 39)})
     add(items, lambda s: {"late": number(s) > 35, "x": -1})
     assert column(items, "late") == [n > 35 for n in range(COUNT)]
-    assert len(contents(items)) == 3 * len(files_of(items)) + 2
+    assert len(contents(items)) == 3 * len(files_of(items)) + 4  # an index and a catalog for each version
 
 
 @pytest.mark.parametrize(
@@ -426,17 +426,11 @@ def test_the_nones_and_fields_of_a_replaced_column_go_with_it(out):
         add(out, lambda sample: {"meta.a": 0})
 
 
-def test_an_append_brings_them_or_is_refused(items):
+def test_an_append_may_bring_them(items):
     def more(n):
         return extras(n) | {"label": str(n)}
 
     add(items, lambda sample: more(number(sample)), replace=True)
-    before = contents(items)
-    with pytest.raises(sk.SampleError, match="'score' was added.*Give each of them that field"):
-        write_items(items, [40], lambda n: {"label": ""}, mode="append")
-    with pytest.raises(sk.ConfigError, match="'score' was added"):
-        convert([item(40) | {"label": ""}], items, mode="append")
-    assert contents(items) == before
     write_items(items, range(40, 60), more, mode="append")
     for part in ("0/2", "1/2"):
         convert([item(n) | more(n) for n in range(60, 90)], items, mode="append", shard_size="6KB", part=part)
@@ -446,12 +440,12 @@ def test_an_append_brings_them_or_is_refused(items):
     assert [row["score"] for row in rows(items)] == column(items, "score") and "sound" in run("verify", items)
 
 
-def test_any_added_column_makes_an_index_that_release_0_1_refuses(items):
+def test_any_added_column_makes_an_index_that_earlier_releases_refuse(items):
     assert own_key(items)["version"] == 1
     add(items, lambda sample: {"score": 1})
-    assert own_key(items)["version"] == 2
+    assert own_key(items)["version"] == 3
     write_items(items, [COUNT], lambda n: {"score": 2}, mode="append")
-    assert own_key(items)["version"] == 2
+    assert own_key(items)["version"] == 3
     write_items(items, range(3), mode="overwrite")
     assert own_key(items)["version"] == 1
 

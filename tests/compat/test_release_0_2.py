@@ -74,4 +74,4 @@ def test_a_finished_append_is_not_repeated(kind, tmp_path):
     before = contents(dest)
     assert upload(kind, tmp_path, dest, mode="append", shard_size="16KB").written == 0
     assert contents(dest) == before
-    assert upload(kind, tmp_path, dest, time=1_800_000_000, mode="append", shard_size="16KB").written == 1
+    assert upload(kind, tmp_path, dest, time=1_800_000_000, mode="append", shard_size="16KB").written == 0

@@ -34,4 +34,8 @@ def test_a_finished_append_is_not_repeated(kind, tmp_path):
     before = contents(dest)
     assert upload(kind, tmp_path, dest, mode="append", shard_size="8KB").written == 0
     assert contents(dest) == before
-    assert upload(kind, tmp_path, dest, time=1_800_000_000, mode="append", shard_size="8KB").written == 1
+    has_other_content = kind in ("list", "function")  # files that only have another time are passed over
+    assert (
+        upload(kind, tmp_path, dest, time=1_800_000_000, mode="append", shard_size="8KB").written
+        == has_other_content
+    )

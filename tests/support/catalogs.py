@@ -31,19 +31,18 @@ def expected_rows(remote, **options):
 
 
 def catalog_file(folder):
-    (path,) = Path(folder).glob("catalog.*.parquet")
-    return path
+    return Path(folder, own_key(folder)["metadata"]["catalog"]["basename"])
 
 
 def own_key(folder):
     return json.loads(Path(folder, "index.json").read_text())["streamkit"]
 
 
-def set_notes(folder, notes):
+def set_notes(folder, notes, version=None):
     """Put other notes in an index, with the checksum that goes with them."""
     path = Path(folder, "index.json")
     index = json.loads(path.read_text())
-    index["streamkit"]["metadata"] = notes
+    index["streamkit"] |= {"metadata": notes, "version": version or index["streamkit"]["version"]}
     index["streamkit"]["checksum"] = _checksum(map(_canonical, index["shards"]), index["streamkit"])
     path.write_text(json.dumps(index))
 
@@ -54,5 +53,7 @@ def append_as_release_0_1(folder, numbers):
     data = path.read_bytes()
     set_notes(folder, {})
     write_items(folder, numbers, mode="append")
-    set_notes(folder, notes)
+    set_notes(
+        folder, {name: note for name, note in notes.items() if name not in ("versions", "retired")}, version=1
+    )
     path.write_bytes(data)

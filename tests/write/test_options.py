@@ -190,20 +190,21 @@ def test_splits_from_other_sources_are_kept_and_named(out):
 def test_a_dataset_and_splits_never_share_a_folder(out, tmp_path, first, second, mode):
     convert(ROWS, out, split=first)
     before = contents(tmp_path)
-    for dest, mirrors in ((out, ()), (tmp_path / "new", out)):
+    takes_the_recorded_shares = first and mode == "append"
+    for dest, mirrors in [(out, ())] * (not takes_the_recorded_shares) + [(tmp_path / "new", out)]:
         with pytest.raises(sk.ConfigError, match="would hide.*Delete"):
             convert(ROWS, dest, split=second, mode=mode, mirrors=mirrors)
     assert contents(tmp_path) == before
 
 
-def test_keys_that_come_too_late_to_choose_the_split_are_pointed_out(tmp_path):
-    with pytest.warns(sk.StreamkitWarning, match="by each item's index.*list of the keys"):
-        convert(ROWS, tmp_path / "late", transform=dict, split="a=.5,b=.5")
+def test_keys_that_only_the_samples_show_choose_the_split(tmp_path):
+    convert(ROWS, tmp_path / "late", transform=dict, split="a=.5,b=.5")
     keys = [row["key"] for row in ROWS]
     with warnings.catch_warnings(action="error"):
         for name, items in (("all", keys), ("some", keys[::-2])):
             convert(items, tmp_path / name, transform=lambda key: {"key": key}, split="a=.5,b=.5")
     assert set(by_key(tmp_path / "some", "a")) < set(by_key(tmp_path / "all", "a"))
+    assert set(by_key(tmp_path / "late", "a")) == set(by_key(tmp_path / "all", "a"))
 
 
 def test_the_rows_of_a_flat_array_can_be_cast(src, out):

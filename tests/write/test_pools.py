@@ -6,7 +6,7 @@ import pytest
 import streamkit as sk
 from streamkit.sources import detect
 from streamkit.sources.chunks import Chunk, ChunkedSource, ChunkReader
-from streamkit.write import pools
+from streamkit.write.plan import pools
 from tests.support.uploads import contents, convert, samples
 
 ROWS, CHUNK, CLASSES = 2560, 10, 8

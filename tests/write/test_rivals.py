@@ -16,11 +16,11 @@ import pytest
 import streamkit as sk
 from streamkit.stores import Store, open_store
 from streamkit.tools.mirror import mirror
-from streamkit.write import lock, publish
+from streamkit.write.commit import lock, transaction
 from tests.faults.data import SOAK
 from tests.support.children import wait_until
 from tests.support.proxy import proxied
-from tests.support.uploads import by_key, contents, convert, picture, put, run, samples
+from tests.support.uploads import by_key, contents, convert, picture, put, run, samples, shard_times
 
 pytestmark = pytest.mark.filterwarnings("ignore::streamkit.StreamkitWarning")
 
@@ -197,7 +197,7 @@ def test_the_journal_of_an_upload_that_lost_blocks_no_other(out, before_first):
     with pytest.raises(sk.StoreError, match="Another writer"):
         convert([2], out)
     convert([3], out, mode="append", compression="zstd")
-    assert samples(out) == [1, 3] and len(contents(out)) == 4
+    assert samples(out) == [1, 3] and len(shard_times(out)) == 2 and not (out / ".upload").exists()
 
 
 def test_a_file_that_a_rival_clears_away_half_written_is_written_again(out, monkeypatch):
@@ -237,9 +237,9 @@ def test_a_writer_that_was_taken_for_dead_deletes_no_more(monkeypatch):
     write(url, [1])
     # Its index stands, and it is suspended before it deletes the shard that the rival then stores again.
     pending = [lambda: write(url, [1], **options)]
-    delete_files = publish.delete_files
+    delete_files = transaction.delete_files
     monkeypatch.setattr(
-        publish, "delete_files", lambda *a: (pending and pending.pop()(), delete_files(*a))[1]
+        transaction, "delete_files", lambda *a: (pending and pending.pop()(), delete_files(*a))[1]
     )
     write(url, [2], **options)
     assert not pending and samples(url) == [1]
@@ -257,7 +257,7 @@ class Turns:
         self.changed, self.running = threading.Condition(), []
         for method in ("stat", "read", "write", "delete"):
             intercept(monkeypatch, method, self._wait_for_turn)
-        for module in (lock, publish):
+        for module in (lock, transaction):
             monkeypatch.setattr(
                 module, "time", types.SimpleNamespace(monotonic=time.monotonic, sleep=self._pause)
             )

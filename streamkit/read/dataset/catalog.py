@@ -15,6 +15,7 @@ from streamkit.cache.origin import Origin
 from streamkit.errors import ConfigError, DataError, NotFoundError
 from streamkit.mds.classes import renumbered
 from streamkit.mds.index import no_catalog, read_index
+from streamkit.mds.shard import FileInfo
 from streamkit.read.dataset.description import Description
 from streamkit.read.stages.spec import STREAM
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from streamkit.catalog.file import CatalogFile
+    from streamkit.catalog.ledger import Ledger
 
 
 def catalog_columns(description: Description) -> list[list[Any]]:
@@ -35,20 +37,8 @@ def catalog_columns(description: Description) -> list[list[Any]]:
 
 def stream_catalogs(description: Description, columns: Collection[str] | None = None) -> Iterator[pa.Table]:
     """For each stream, the rows of its chosen samples in stored order, with those `columns` that it has."""
-    import pyarrow as pa
-
-    for stream, spec in zip(description.streams, description.processor.specs, strict=True):
-        with _opened(stream.origin, description.processor.shards.cache) as catalog:
-            table = catalog.read(
-                [name for name in catalog.schema.names if columns is None or name in columns]
-            )
-        for name in set(spec.meaning.numbered) & set(table.column_names) if spec.renumbering else ():
-            if pa.types.is_integer(kind := table[name].type):
-                labels = renumbered(table[name].fill_null(0).to_numpy(), spec.renumbering)
-                column = pa.array(labels, kind, mask=table[name].is_null().to_numpy())
-                table = table.set_column(table.column_names.index(name), name, column)
-        if spec.constants and (columns is None or STREAM in columns):
-            table = table.append_column(STREAM, pa.repeat(pa.scalar(stream.name, pa.string()), len(table)))
+    for number, stream in enumerate(description.streams):
+        table = as_served(description, number, stored_catalog(description, number, columns), columns)
         if (chosen := stream.chosen) is not None:
             # `take` would first join all of a column's chunks, which fails for more than 2 GB of text.
             kept = np.zeros(len(table), bool)
@@ -56,6 +46,49 @@ def stream_catalogs(description: Description, columns: Collection[str] | None = 
             table = table.filter(kept)
             table = table if len(table) == len(chosen) else table.take(np.cumsum(kept)[chosen] - 1)
         yield table
+
+
+def stored_catalog(description: Description, stream: int, columns: Collection[str] | None) -> pa.Table:
+    """The rows of all of a stream's stored samples."""
+    with _opened(description.streams[stream].origin, description.processor.shards.cache) as catalog:
+        return catalog.read([name for name in catalog.schema.names if columns is None or name in columns])
+
+
+def as_served(
+    description: Description, stream: int, table: pa.Table, columns: Collection[str] | None
+) -> pa.Table:
+    """Stored rows, with the mix's class numbers and the stream's name."""
+    import pyarrow as pa
+
+    spec, name = description.processor.specs[stream], description.streams[stream].name
+    for column in set(spec.meaning.numbered) & set(table.column_names) if spec.renumbering else ():
+        if pa.types.is_integer(kind := table[column].type):
+            labels = renumbered(table[column].fill_null(0).to_numpy(), spec.renumbering)
+            array = pa.array(labels, kind, mask=table[column].is_null().to_numpy())
+            table = table.set_column(table.column_names.index(column), column, array)
+    if spec.constants and (columns is None or STREAM in columns):
+        table = table.append_column(STREAM, pa.repeat(pa.scalar(name, pa.string()), len(table)))
+    return table
+
+
+def ledger_of(description: Description, stream: int) -> Ledger:
+    from streamkit.catalog.ledger import Ledger
+
+    origin = description.streams[stream].origin
+
+    def read(info: FileInfo) -> bytes:
+        with open_catalog(origin, info, description.processor.shards.cache) as file:
+            file.seek(0)
+            return file.read()
+
+    try:
+        data = origin.index.ledger and read(origin.index.ledger)
+    except NotFoundError:  # a later one has taken its place, and has all that it had
+        later = read_index(origin.stores[0])
+        if not (later.ledger and later.descends_from(origin.index)):
+            raise
+        data = read(later.ledger)
+    return Ledger.parse(data or None, origin.index.version)
 
 
 def catalog_of(description: Description, columns: Sequence[str] | None = None) -> pa.Table:
@@ -94,7 +127,6 @@ def catalog_contents(description: Description) -> str:
 @contextmanager
 def _opened(origin: Origin, cache: CacheFolder) -> Iterator[CatalogFile]:
     from streamkit.catalog.file import CatalogFile
-    from streamkit.catalog.scan import earlier_catalog
 
     store, index = origin.stores[0], origin.index
     with ExitStack() as stack:
@@ -106,13 +138,14 @@ def _opened(origin: Origin, cache: CacheFolder) -> Iterator[CatalogFile]:
         except (ConfigError, NotFoundError, DataError):
             if kept := stack.enter_context(open_kept_catalog(origin, cache)):
                 catalog = CatalogFile(kept, index, kept.name)
-            else:  # a writer may have published another since the dataset was opened
+            else:  # `streamkit catalog` may have built another since the dataset was opened
                 later = read_index(store)
-                grown = later.shards[: len(index.shards)] == index.shards
-                if not grown or not later.catalog or later.catalog == index.catalog:
+                if (
+                    later.all_shards != index.all_shards
+                    or not later.catalog
+                    or later.catalog == index.catalog
+                ):
                     raise
                 file = stack.enter_context(open_catalog(origin, later.catalog, cache))
-                catalog = earlier_catalog(
-                    store, index, CatalogFile(file, later, store.url_of(later.catalog.name))
-                )
+                catalog = CatalogFile(file, later, store.url_of(later.catalog.name))
         yield catalog

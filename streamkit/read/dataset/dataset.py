@@ -46,6 +46,7 @@ class StreamingDataset(Indexable, Selectable, mosaic.ShardAttributes, IterableDa
         remote: A URL or a folder, or a list of mirrors. A folder with no `local` is read in place.
         local: The cache folder; by default the user's own. With no `remote`, a dataset to read in place.
         split: A subfolder, such as "train".
+        version: An earlier version's number, as `streamkit history` lists them. By default, the newest.
         shuffle: Whether each epoch has an order of its own. Left out, a loaded state, the loader or a trainer
             decides; otherwise only a weighted view shuffles.
         shuffle_seed: Decides that order, and the random numbers that the transform draws. Left out, it is a
@@ -103,6 +104,7 @@ class StreamingDataset(Indexable, Selectable, mosaic.ShardAttributes, IterableDa
         *,
         local: Location | None = None,
         split: str | None = None,
+        version: int | None = None,
         shuffle: bool | None = None,
         shuffle_seed: int | None = None,
         shuffle_window: int | None = None,
@@ -131,7 +133,9 @@ class StreamingDataset(Indexable, Selectable, mosaic.ShardAttributes, IterableDa
             streams = list(streams) if isinstance(streams, Iterable) else []
         if streams is not None and (remote or not streams or not all(isinstance(s, Stream) for s in streams)):
             raise ConfigError("`streams` takes a list of one or more `Stream`s, in place of `remote`.")
-        self.streams = list(streams or [Stream(remote, local=local)])
+        if streams and version is not None:
+            raise ConfigError("Each stream has versions of its own. Give `version` to its `Stream`.")
+        self.streams = list(streams or [Stream(remote, local=local, version=version)])
         options = DatasetOptions(
             shuffle,
             shuffle_seed,
@@ -256,6 +260,12 @@ class StreamingDataset(Indexable, Selectable, mosaic.ShardAttributes, IterableDa
         return self.data_description.size
 
     @property
+    def version(self) -> int | None:
+        """The number of the version that is read, from 1. A mix has None."""
+        first, *others = self.data_description.streams
+        return None if others else first.origin.index.version
+
+    @property
     def kinds(self) -> dict[str, str]:
         """What the columns hold that are a "photo", a "mask", "boxes" or a "label"."""
         specs = self.data_description.processor.specs
@@ -344,7 +354,7 @@ class StreamingDataset(Indexable, Selectable, mosaic.ShardAttributes, IterableDa
         epoch, offset = cursor.position.epoch, whole_number(num_samples, "num_samples")
         if cursor.start.epoch == epoch and not from_beginning:
             offset += cursor.start.offset
-        return cursor.state(Position(epoch, min(offset, cursor.order.total)))
+        return cursor.state(Position(epoch, min(offset, cursor.order.in_epoch(epoch).total)))
 
     def load_state_dict(self, obj: Mapping[str, Any]) -> None:
         """Have the next iteration go on from a state that this dataset, or its loader, saved."""

@@ -43,6 +43,9 @@ class OpenStream:
     options: DatasetOptions = field(default_factory=DatasetOptions)
     chosen: Ints | None = None  # the samples' numbers, ascending; None for all
     sample_weights: SampleWeights | None = None  # one for each of them
+    #: Which of the corrected and deleted samples it would have as they arrived, by their arrivals. None for
+    #: all; a text names the call that cannot tell.
+    former: Ints | str | None = None
 
     @cached_property
     def part(self) -> Part:
@@ -54,19 +57,23 @@ class OpenStream:
         """How a state knows the stream. Its `label` outlasts a change of samples; weighted ones have none."""
         start = OpenStream(self.origin, self.weight).fingerprint(1)
         label = None if self.sample_weights else self.name or start
-        return {"start": start, "label": label, "samples": self.fingerprint(len(self.part.sizes))}
+        samples = self.fingerprint(len(self.part.sizes))
+        return {"start": start, "label": label, "samples": samples, "version": self.origin.index.version}
 
     def fingerprint(self, shards: int) -> str:
         """Of the samples that it has in its first so many shards."""
-        index = self.origin.index
-        index = index if shards == len(index.shards) else replace(index, shards=index.shards[:shards])
-        return _fingerprint(index.fingerprint, [self.part.first(shards)])
+        return _fingerprint(self.stored_fingerprint(shards), [self.part.first(shards)])
 
-    def narrowed(self, rows: Ints) -> OpenStream:
+    def stored_fingerprint(self, shards: int) -> str:
+        index = self.origin.index
+        return (
+            index if shards == len(index.shards) else replace(index, shards=index.shards[:shards])
+        ).fingerprint
+
+    def narrowed(self, rows: Ints, former: Ints | str | None) -> OpenStream:
         chosen = rows if self.chosen is None else self.chosen[rows]
-        return replace(
-            self, chosen=chosen, sample_weights=self.sample_weights and self.sample_weights.take(rows)
-        )
+        weights = self.sample_weights and self.sample_weights.take(rows)
+        return replace(self, chosen=chosen, sample_weights=weights, former=former)
 
 
 def _fingerprint(text: str, parts: Sequence[Part]) -> str:
@@ -175,7 +182,14 @@ class Description:
     @cached_property
     def order(self) -> Order:
         """By the dataset's own settings. Weights repeat samples, so they shuffle unless told not to."""
-        parts, shares = [stream.part for stream in self.streams], [stream.weight for stream in self.streams]
+        parts = self._with_counts([stream.part for stream in self.streams])
+        order = Order(parts, **{"shuffle": any(part.weights for part in parts)} | self.options.order_settings)
+        check_room(self.processor.shards, order)
+        return order
+
+    def _with_counts(self, parts: Sequence[Part]) -> list[Part]:
+        """Each stream's part, with the samples that it gives to an epoch."""
+        shares = [stream.weight for stream in self.streams]
         totals = [part.weights.total if part.weights else part.size for part in parts]
         sizes = [part.size for part in parts]
         if self.weighs_streams:
@@ -183,10 +197,7 @@ class Description:
         else:  # a stream whose samples all weigh nothing has none to give
             sizes = [size if total else 0 for size, total in zip(sizes, totals, strict=True)]
         counts = samples_per_epoch(shares, sizes, self.options.epoch_size)
-        parts = [part._replace(per_epoch=count) for part, count in zip(parts, counts, strict=True)]
-        order = Order(parts, **{"shuffle": any(part.weights for part in parts)} | self.options.order_settings)
-        check_room(self.processor.shards, order)
-        return order
+        return [part._replace(per_epoch=count) for part, count in zip(parts, counts, strict=True)]
 
     def order_with(self, settings: Mapping[str, Any]) -> Order:
         order = Order(self.order.parts, **{**self.order.settings, **settings})
@@ -198,13 +209,25 @@ class Description:
     @cached_property
     def identity(self) -> dict[str, str]:
         """For a state: "dataset" decides whether it fits, and the others say why not."""
-        indexes = ",".join(stream.origin.index.fingerprint for stream in self.streams)
+        return self._identity(self.order.parts)
+
+    def before_appends(self, shards: Sequence[int]) -> tuple[dict[str, str], list[Part]]:
+        """Its `identity` and its order's parts, when the streams had only so many shards."""
+        parts = self._with_counts(
+            [stream.part.first(n) for stream, n in zip(self.streams, shards, strict=True)]
+        )
+        return self._identity(parts), parts
+
+    def _identity(self, parts: Sequence[Part]) -> dict[str, str]:
+        stored = (
+            stream.stored_fingerprint(len(part.sizes))
+            for stream, part in zip(self.streams, parts, strict=True)
+        )
+        indexes, counts = ",".join(stored), [part.per_epoch for part in parts]
         return {
-            "dataset": _fingerprint(f"{indexes} {','.join(map(str, self.order.counts))}", self.order.parts),
+            "dataset": _fingerprint(f"{indexes} {','.join(map(str, counts))}", parts),
             "data": _fingerprint(indexes, []),
-            "view": f"{'.'.join(self.calls)}, with {self.order.total:,} samples an epoch"
-            if self.calls
-            else "",
+            "view": f"{'.'.join(self.calls)}, with {sum(counts):,} samples an epoch" if self.calls else "",
         }
 
     def as_saved(self, fingerprint: str) -> Description:
@@ -234,16 +257,18 @@ class Description:
     def with_epoch_size(self, epoch_size: int | str | None) -> Description:
         return replace(self, options=self.options._replace(epoch_size=epoch_size))
 
-    def narrowed(self, rows: Ints, call: str) -> Description:
-        """With these rows alone, in this order."""
+    def narrowed(self, rows: Ints, call: str, former: Sequence[Ints | str | None]) -> Description:
+        """With these rows alone, in this order. `former` is each stream's."""
         places, listing = rows if self.listing is None else self.listing[rows], None
         if (places[1:] < places[:-1]).any():
             by_place = np.argsort(places, kind="stable")
             places, listing = places[by_place], np.argsort(by_place)
         by_stream = np.split(places, np.searchsorted(places, self.first_rows[1:-1]))
         streams = [
-            stream.narrowed(own - first if first else own)
-            for stream, own, first in zip(self.streams, by_stream, self.first_rows, strict=False)
+            stream.narrowed(own - first if first else own, before)
+            for stream, own, first, before in zip(
+                self.streams, by_stream, self.first_rows, former, strict=False
+            )
         ]
         return self._view(call, streams=streams, listing=listing)
 

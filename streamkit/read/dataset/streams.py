@@ -33,7 +33,7 @@ class Stream:
     dataset built from the same stream starts again from the weight that was given.
 
     Args:
-        remote, local, split, storage_options: As for `StreamingDataset`, whose own are the defaults.
+        remote, local, split, version, storage_options: As for `StreamingDataset`, whose own are the defaults.
             `remote` may also be a dataset or a view, which keeps its columns and its transform.
         name: Its samples carry this in the column "stream".
         proportion: Its share of every batch, relative to the other streams'.
@@ -52,6 +52,7 @@ class Stream:
     name: str | None = None
     local: Location | None = None
     split: str | None = None
+    version: int | None = None
     proportion: float | None = field(default=None, compare=False)
     repeat: float | None = field(default=None, compare=False)
     choose: int | str | None = field(default=None, compare=False)
@@ -77,6 +78,8 @@ class Stream:
                 raise ConfigError(f"{name}={value!r} is not allowed. Give a number, 0 or more.")
         if self.choose is not None and not isinstance(self.choose, str):
             whole_number(self.choose, "choose")
+        if self.version is not None:
+            whole_number(self.version, "version", 1)
         object.__setattr__(self, "given_weight", Weight(self.proportion, self.repeat, self.choose))
 
     @property
@@ -110,7 +113,7 @@ def _origin(stream: Stream, split: str | None, options: Options, cached: bool, u
     if split := stream.split or split:
         stores = [store.child(split) for store in stores]
     try:
-        origin = Origin(stores, in_place=not stream.remote or not (stream.local or cached))
+        origin = Origin(stores, not stream.remote or not (stream.local or cached), stream.version)
     except NotFoundError as missing:
         error = (
             NotFoundError(_NO_SPLIT.format(roots[0].url, split))
@@ -138,10 +141,11 @@ def open_streams(
             opened.append(OpenStream(_origin(stream, split, options, cached, unsafe), weight, stream.name))
             continue
         (own, *others), total = view.streams, view.order.total
-        if others or view.processor.custom or stream.split or stream.local:
+        if others or view.processor.custom or stream.split or stream.local or stream.version:
             raise ConfigError(
                 "A Stream's view must be of one stored dataset, with no `__getitem__` of its own, and takes "
-                "no `split` or `local`. List each of a mix's streams by itself, and move code to `transform`."
+                "no `split`, `local` or `version`. List each of a mix's streams by itself, and move code to "
+                "`transform`."
             )
         if weight == Weight() and total != view.size:
             weight = Weight(choose=total)

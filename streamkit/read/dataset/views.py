@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 from streamkit.read.dataset import choices
 from streamkit.read.dataset.catalog import catalog_of
-from streamkit.read.dataset.choices import ColumnLike
+from streamkit.read.dataset.columns import ColumnLike
 from streamkit.read.dataset.description import Description
+from streamkit.read.dataset.splitting import split_parts
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -64,8 +65,11 @@ class Selectable(ABC):
         seed: int = 0,
         stratify: ColumnLike | None = None,
         group: ColumnLike | None = None,
+        by_key: bool = True,
     ) -> list[Self]:
         """Datasets that have each sample in exactly one of them, and are the same on any machine.
+
+        A sample stays in its part through appends, corrections, deletions and pruning.
 
         Args:
             lengths: Fractions that add up to 1, or counts that add up to `size`.
@@ -73,11 +77,12 @@ class Selectable(ABC):
             stratify: Each part gets its share of each value of this column. In place of a column's name, a
                 view takes a pyarrow expression, a function of a row, or a value for each sample.
             group: Samples with one value of this column stay in one part.
+            by_key: Whether samples with one key do.
 
         Example:
             >>> train, val, test = dataset.random_split([0.7, 0.15, 0.15], stratify="label", group="patient")
         """
-        parts = choices.split_parts(self.data_description, lengths, seed, stratify, group)
+        parts = split_parts(self.data_description, lengths, seed, stratify, group, by_key)
         return [self._with_view(part) for part in parts]
 
     def balanced(self, column: ColumnLike, epoch_size: int | str | None = None) -> Self:

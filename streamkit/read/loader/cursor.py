@@ -92,7 +92,16 @@ class Cursor:
         return self
 
     def _order_hash(self) -> int:
-        return hash((*self.order.settings.values(), *(p for p in self.order.passes.places if p.left)))
+        passes = self.order.passes
+        unfinished = [place for place in passes.places if place.left]
+        return hash(
+            (*self.order.settings.values(), *unfinished, *(passes.ending.fresh if passes.ending else ()))
+        )
+
+    @property
+    def _total(self) -> int:
+        """The samples in the epoch that it is in."""
+        return self.order.in_epoch(self.position.epoch).total
 
     def used_for(self, purpose: Purpose) -> Self:
         """The cursor to read by: itself, or a copy that moves nothing else.
@@ -121,7 +130,7 @@ class Cursor:
 
     def go_to(self, position: Position, phase: Phase = Phase.READY) -> None:
         """Iterations that are running no longer move the cursor."""
-        if position.epoch < self.order.passes.since.epoch:  # back to before the mix last changed
+        if position.epoch < self.order.passes.first_epoch:  # back to before the mix last changed
             self.order, self._removed = self.description.order_with(self.order.settings), []
         # `start` is where the latest iteration began or the next will; `_served` follows the last batch.
         self.position = self.start = self._served = position
@@ -146,7 +155,7 @@ class Cursor:
     def upcoming(self, fewest: int = 1) -> Position:
         """Where the next iteration starts, if a step needs the `fewest` samples."""
         epoch, offset = self.position
-        is_over = self.phase is Phase.READY and offset and self.order.total - offset < fewest
+        is_over = self.phase is Phase.READY and offset and self._total - offset < fewest
         return Position(epoch + 1) if is_over or self.phase is Phase.BEGUN else self.position
 
     def begin(self, fewest: int = 1) -> Position | None:
@@ -160,7 +169,7 @@ class Cursor:
 
     @property
     def _is_within_iteration(self) -> bool:
-        return self.phase is Phase.BEGUN and 0 < self.position.offset < self.order.total
+        return self.phase is Phase.BEGUN and 0 < self.position.offset < self._total
 
     def move(self, position: Position, is_exact: bool = True) -> None:
         """An iteration has handed over the batch before `position`."""
@@ -168,7 +177,7 @@ class Cursor:
         self.phase, self.is_exact = Phase.BEGUN, is_exact
         if self._shared:
             self._shared.reach(self.description.world(), position.offset)
-        if self.history and position.offset == self.order.total:
+        if self.history and position.offset == self._total:
             state = states.save(self.description, self.order, position, self._removed)
             self.history.finish(self.description.world(), state | {"loaded_settings": self._saved})
             leader = self._leader or self
@@ -178,7 +187,7 @@ class Cursor:
         """An iteration that failed is taken up by the next. One that is abandoned never calls this."""
         if self.phase is Phase.BEGUN:
             if not failed:
-                self.move(Position(self.position.epoch, self.order.total))
+                self.move(Position(self.position.epoch, self._total))
                 self.position = self.start = Position(self.position.epoch + 1)
             self.phase = Phase.READY
 

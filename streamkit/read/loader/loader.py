@@ -43,6 +43,10 @@ class _Unbatched:
         return default_convert(map_leaves(samples[0], foreign_as_tensor))
 
 
+#: It is never the one that a resume after an append finishes, which is shorter.
+_USUAL_EPOCH = Position(-1)
+
+
 class _EpochSampler:
     """Stands where a loop that was written for a `DistributedSampler` calls `set_epoch`."""
 
@@ -208,7 +212,7 @@ class StreamingDataLoader(DataLoader[Any]):
 
     def __len__(self) -> int:
         """The batches in a whole epoch, which is the same number on every rank."""
-        return len(self.plan(Position(0), self._cursor.used_for(self._purpose())))
+        return len(self.plan(_USUAL_EPOCH, self._cursor.used_for(self._purpose())))
 
     @property
     def total_batch_size(self) -> int:
@@ -280,20 +284,22 @@ class StreamingDataLoader(DataLoader[Any]):
         Example:
             >>> suspects = dataset[loader.samples_at(1234)]
         """
-        cursor, whole = self.cursor, self.plan(Position(0))
-        epochs, step = divmod(whole_number(step, "step"), len(whole) or 1)
-        plan = self.plan(Position(whole_number(epoch, "epoch") + epochs))
+        cursor, whole = self.cursor, self.plan(_USUAL_EPOCH)
+        step, plan = whole_number(step, "step"), self.plan(Position(whole_number(epoch, "epoch")))
+        if step >= len(plan):
+            epochs, step = divmod(step - len(plan), len(whole) or 1)
+            plan = self.plan(Position(plan.epoch + 1 + epochs))
         # After a resume with another batch size, the steps are cut from the resumed position on.
         resumed = self.plan(cursor.start)
-        if resumed.epoch == plan.epoch and step >= len(whole) - len(resumed):
-            plan, step = resumed, step - (len(whole) - len(resumed))
+        if resumed.epoch == plan.epoch and step >= len(plan) - len(resumed):
+            plan, step = resumed, step - (len(plan) - len(resumed))
         positions = plan.positions_of(step)
-        if not len(whole) or (plan.epoch, positions[0]) < cursor.order.passes.since:
+        if not len(whole) or (plan.epoch, positions[0]) < plan.order.passes.since:
             raise ConfigError(
                 "The loader has no such step: its epochs are empty, or the step lies before the mix last "
                 "changed. Ask a loader of the mix as it was then."
             )
-        rows: list[int] = cursor.description.rows_of(cursor.order.samples(plan.epoch, positions)).tolist()
+        rows: list[int] = cursor.description.rows_of(plan.order.samples(plan.epoch, positions)).tolist()
         return rows
 
     def to_tf_dataset(self, specs: Mapping[Any, Any] | None = None) -> Any:

@@ -1,15 +1,18 @@
 """A cursor as plain values, and how such a state is carried over to the data that is open now."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import islice, product
 from operator import index
 from typing import Any
 
-from streamkit.errors import StateError
+from streamkit.errors import ConfigError, StateError
 from streamkit.order.passes import Passes, Place, Position
 from streamkit.order.sequence import Order
 from streamkit.read.dataset.description import Description, OpenStream
 
 STATE_VERSION = 2
+_MOST_TRIED = 1000  # earlier sizes of the streams, for a state that does not say which it had
 #: What a state says of one stream.
 Entry = dict[str, Any]
 
@@ -18,14 +21,18 @@ def save(
     description: Description, order: Order, position: Position, removed: Sequence[Entry]
 ) -> dict[str, Any]:
     """`removed` are the streams that left the mix in the middle of a pass, and may come back."""
-    counts, fresh, places, since = order.passes
+    passes, identity = order.in_epoch(position.epoch).passes, description.identity
     streams = [
         {**stream.identity, "count": count, "fresh": list(first), "place": list(place)}
-        for stream, count, first, place in zip(description.streams, counts, fresh, places, strict=True)
+        for stream, count, first, place in zip(description.streams, *passes[:3], strict=True)
     ]
+    if passes is order.passes.ending:  # it is saved as a state of the data from before the append
+        identity = description.before_appends([first.shards for first in passes.fresh])[0]
+        for entry, stream, first in zip(streams, description.streams, passes.fresh, strict=True):
+            entry["samples"] = stream.fingerprint(first.shards)
     state: dict[str, Any] = {"version": STATE_VERSION, "epoch": position.epoch, "position": position.offset}
-    state |= order.settings | description.identity
-    return state | {"since": list(since), "streams": streams, "removed": list(removed)}
+    state |= order.settings | identity
+    return state | {"since": list(passes.since), "streams": streams, "removed": list(removed)}
 
 
 def inexact(epoch: Any) -> str:
@@ -70,6 +77,8 @@ class SavedState:
         """The position and the passes by which `order` goes on, and the streams that it lacks."""
         if not (difference := self._difference(description, order)):
             return self.position, self._unchanged(order), self._removed
+        if old := self._before_appends(description, order):
+            return self.position, order.passes.after(self._unchanged(old), self.position), self._removed
         removed = self._unfinished()
         places = [_take_place(removed, stream) for stream in description.streams]
         unknown = {
@@ -89,7 +98,38 @@ class SavedState:
             position = Position(self.position.epoch, order.total) if has_ended else self.position
             begun = [place or fresh for place, fresh in zip(places, order.passes.fresh, strict=True)]
             return position, order.passes.going_on_from(position, begun), removed
-        raise StateError(f"The state was saved {difference}. Open the dataset as it was. {remedy}")
+        raise StateError(f"The state was saved {difference}. {self._how_to_open(description)} {remedy}")
+
+    def _before_appends(self, description: Description, order: Order) -> Order | None:
+        """The order that the state fits, if the streams have only grown since."""
+        histories = [
+            [version.shards for version in s.origin.index.history[::-1]] for s in description.streams
+        ]
+        saved = [[place.shards for place in self._passes.fresh]] if self._streams else product(*histories)
+        for shards in islice(saved, _MOST_TRIED):
+            if len(shards) == len(histories) and all(
+                0 < n <= own[0] for n, own in zip(shards, histories, strict=True)
+            ):
+                with suppress(ConfigError):  # the view had no samples then
+                    identity, parts = description.before_appends(shards)
+                    if identity["dataset"] == self.fingerprint and not self._other_setting(order):
+                        return Order(parts, **order.settings)  # type: ignore[arg-type]
+        return None
+
+    def _how_to_open(self, description: Description) -> str:
+        # No release that saved states of version 1 could read a dataset's later versions.
+        saved = [entry.get("version", 1) for entry in self._streams] or [1] * len(description.streams)
+        ways = []
+        for number, stream in zip(
+            saved, description.streams if len(saved) == len(description.streams) else (), strict=False
+        ):
+            index = stream.origin.index
+            if number != index.version:
+                is_pruned = number < index.version and not index.versions[number - 1].file
+                ways.append(
+                    f"{stream.origin.url} with version={number}" + " (which has been pruned)" * is_pruned
+                )
+        return f"Open the dataset as it was{': ' * bool(ways)}{', and '.join(ways)}."
 
     def carried_on(self, description: Description, order: Order, epoch: int) -> tuple[Passes, list[Entry]]:
         """The same for the start of `epoch`, with no demands on the data."""
@@ -107,10 +147,7 @@ class SavedState:
         """Why the state does not fit as it stands, if it does not."""
         ours, saved_view = description.identity, self._state.get("view", "")
         if self.fingerprint == ours["dataset"]:
-            for name, value in order.settings.items():
-                if self.settings[name] != value and (order.shuffle or name != "shuffle_window"):
-                    return f"with {name}={self.settings[name]!r:.40}, but the dataset has {value!r}"
-            return ""
+            return self._other_setting(order)
         if not saved_view and not ours["view"]:
             return "from other data: the dataset, split, streams, their weights or `epoch_size` differ"
         if self._state.get("data", ours["data"]) != ours["data"]:
@@ -119,6 +156,12 @@ class SavedState:
             return f"from other data: both views are {saved_view}, but choose or weigh samples differently"
         theirs = f"has the view {saved_view!s:.1000}" if saved_view else "names no view"
         return f"from other data: it {theirs}, and this dataset has {ours['view'] or 'none'}"
+
+    def _other_setting(self, order: Order) -> str:
+        for name, value in order.settings.items():
+            if self.settings[name] != value and (order.shuffle or name != "shuffle_window"):
+                return f"with {name}={self.settings[name]!r:.40}, but the dataset has {value!r}"
+        return ""
 
     def _unchanged(self, order: Order) -> Passes:
         """The passes of an order that the state fits."""

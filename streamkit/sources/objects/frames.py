@@ -15,8 +15,6 @@ def open_frame(request: SourceRequest) -> Source | None:
     has_columns = hasattr(kind, "columns") or hasattr(kind, "schema")  # a Series has a stream too
     if not (has_columns and hasattr(kind, "__arrow_c_stream__")):
         return None
-    if request.transform is not None:
-        raise ConfigError(f"`transform` needs items, not a {kind.__name__}. {_AS_DICTS}")
     import pyarrow as pa  # it is slow to import
 
     from streamkit.sources.objects.arrow import spooled_source

@@ -21,10 +21,10 @@ def open_hugging_face(request: SourceRequest) -> Source | None:
     streamed = all(
         isinstance(d, library.IterableDataset) and d.features and not d._formatting for d in splits.values()
     )
-    if request.transform is not None or not (stored or streamed):
+    if (request.transform is not None and not is_dict) or not (stored or streamed):
         if is_dict:
             raise ConfigError(
-                "With a `transform`, a format or unknown features, convert each split on its own, as in "
+                "With a format or unknown features, convert each split on its own, as in "
                 "convert(splits['train'], dest, split='train')."
             )
         return None

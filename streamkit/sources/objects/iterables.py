@@ -14,7 +14,7 @@ from streamkit.mds.arrays import is_framework_array, is_tensor
 from streamkit.mds.columns import ColumnType, codec_for, infer_type
 from streamkit.mds.index import Index
 from streamkit.progress import Bar
-from streamkit.sources.base import cause_of, is_skippable
+from streamkit.sources.base import cause_of, is_skippable, own_key
 from streamkit.sources.chunks import Chunk, ChunkedSource, ChunkReader
 from streamkit.sources.files.scratch import ScratchFile
 from streamkit.sources.request import SourceRequest
@@ -22,7 +22,7 @@ from streamkit.units import MB
 
 T = TypeVar("T")
 
-_DRY_RUN_SAMPLES = 1024
+_DRY_RUN_SAMPLES, _SHOW_KEYS = 1024, 4
 _CHUNK_BYTES, _CHUNK_SAMPLES = 4 * MB, 16_384
 
 
@@ -101,7 +101,15 @@ class SpoolReader(ChunkReader):
     def sample(self, name: str, row: int, value: Any) -> Any:
         sample = pickle.loads(value)
         lacks_key = isinstance(sample, Mapping) and sample and "key" not in sample
-        return {"key": str(row), **sample} if lacks_key and self.adds_key else sample
+        return {"key": str(self.first_key + row), **sample} if lacks_key and self.adds_key else sample
+
+    def keys(self, chunk: Chunk) -> Iterable[str]:
+        if not self.has_keys:
+            return super().keys(chunk)
+        samples = self.read_many(list(self.rows_of(chunk, np.arange(chunk.rows))))
+        return [
+            own_key(sample) or made_up for sample, made_up in zip(samples, super().keys(chunk), strict=True)
+        ]
 
     def describe_row(self, name: str, row: int) -> str:
         return f"Sample {row}"
@@ -111,7 +119,7 @@ class IterableSource(ChunkedSource):
     """All that an iterable gives, read once. A chunk's version is the hash of its samples."""
 
     reader: SpoolReader
-    is_private = True
+    is_private = is_nameless = applies_transform = True
 
     def __init__(self, request: SourceRequest) -> None:
         scratch, chunks = request.scratch(), list[Chunk]()
@@ -133,6 +141,9 @@ class IterableSource(ChunkedSource):
                 held, first, size = [], number + 1, 0
         save()
         super().__init__({"": chunks}, SpoolReader(scratch))
+        self.reader.adds_key = False
+        self.reader.has_keys = any(map(own_key, self.read_many(range(min(len(self), _SHOW_KEYS)))))
+        self.reader.adds_key = True
         self.description = f"the samples of a {type(request.source).__name__}"
         self.notes = note_on_dry_run(request, self)
 

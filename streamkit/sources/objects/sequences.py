@@ -3,16 +3,17 @@
 import os
 import random
 import sys
-import warnings
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
-from streamkit.errors import ConfigError, SampleError, StreamkitWarning
+from streamkit.errors import ConfigError, SampleError
 from streamkit.mds.index import Index
-from streamkit.sources.base import Source, is_skippable
+from streamkit.reachable import code_of
+from streamkit.sources.base import KeyOrigin, Source, is_skippable, own_key
 from streamkit.sources.objects.iterables import IterableSource
 from streamkit.sources.request import SourceRequest
 
@@ -30,20 +31,21 @@ def open_objects(request: SourceRequest) -> Source:
         )
     if torch and isinstance(items, torch.utils.data.DataLoader) and items.batch_sampler is not None:
         raise ConfigError("A DataLoader gives batches, not samples. Convert its `dataset`.")
-    if request.transform is not None and not callable(request.transform):
-        raise ConfigError("`transform` must be a function that makes a sample from an item.")
     if not indexed:
         return IterableSource(request)
-    return ObjectSource(items, request.transform, divided=len(request.shares) > 1)
+    return ObjectSource(items, request.transform, request.batched)
 
 
 class ObjectSource(Source):
-    """The items of a sequence, each made into a sample. `divided` says that their keys choose splits."""
+    """The items of a sequence, each made into a sample."""
 
-    def __init__(self, items: Any, transform: Callable[[Any], Any] | None, divided: bool) -> None:
-        self._items, self._transform, self._divided = items, transform, divided
-        self._in_memory = type(items) in (list, tuple) and transform is None
-        self._adds_key = True
+    applies_transform = True
+
+    def __init__(self, items: Any, transform: Callable[[Any], Any] | None, batched: bool) -> None:
+        self._items, self._transform = items, transform
+        self._is_transformed = batched or transform is not None
+        self._in_memory = type(items) in (list, tuple) and not self._is_transformed
+        self._adds_key, self._first_key = True, 0
         self.description = f"a {type(items).__name__}"
         self.probes = 10_000 if self._in_memory else 32
         if description := getattr(items, "data_description", None):
@@ -60,45 +62,71 @@ class ObjectSource(Source):
         return int(self._items.size) if hasattr(self._items, "data_description") else len(self._items)
 
     def __getitem__(self, index: int) -> Any:
-        if not self._in_memory:
-            seed_generators(
-                index
-            )  # so that a dataset with random transforms is the same for any number of workers
-        try:
-            sample = self._items[index]
-            sample = self._transform(sample) if self._transform else sample
-        except Exception as error:
-            if not is_skippable(error):
-                raise
-            raise SampleError(f"{self.describe(index)} could not be made: {error!r}.") from error
+        sample = self._made(index)
         if self._adds_key and isinstance(sample, Mapping) and sample and "key" not in sample:
             return {"key": self.key(index), **sample}
         return sample
 
-    def key(self, index: int) -> str:
+    def _made(self, index: int) -> Any:
+        if self._transform or type(self._items) not in (list, tuple):
+            seed_generators(index)  # so that random transforms do not depend on the number of workers
+        try:
+            sample = self._items[index]
+            return self._transform(sample) if self._transform else sample
+        except Exception as error:
+            if not is_skippable(error):
+                raise
+            raise SampleError(f"{self.describe(index)} could not be made: {error!r}.") from error
+
+    def _name(self, index: int) -> str | None:
+        """The key that an item shows before its sample is made."""
         item = self._items[index] if type(self._items) in (list, tuple) else None
-        if self._in_memory and isinstance(item, Mapping) and isinstance(item.get("key"), str):
+        if not self._transform and isinstance(item, Mapping) and isinstance(item.get("key"), str):
             return str(item["key"])
-        return str(item if self._transform and isinstance(item, str | os.PathLike) else index)
+        return str(item) if self._is_transformed and isinstance(item, str | os.PathLike) else None
+
+    def key(self, index: int) -> str:
+        name = self._name(index)
+        return str(self._first_key + index) if name is None else name
+
+    def split_keys(self) -> Iterable[str]:
+        """A path counts from the folder that holds them all, which may move."""
+        keys = list(super().split_keys())
+        if not self._is_transformed or self._name(0) is None or not os.path.exists(keys[0]):
+            return keys
+        paths = list(map(os.path.abspath, keys))
+        common = len(os.path.commonpath(list(set(map(os.path.dirname, paths)))))
+        return (path[common:].replace(os.sep, "/").lstrip("/") for path in paths)
+
+    def key_origin(self) -> KeyOrigin:
+        for index in range(len(self)) if self._in_memory else {0, len(self) // 2, len(self) - 1}:
+            with suppress(SampleError):
+                if own_key(self._made(index)) not in (None, self._name(index)):
+                    return KeyOrigin.SAMPLE
+        return KeyOrigin.COUNTED if self._name(0) is None else KeyOrigin.SOURCE
+
+    def count_from(self, first: int) -> None:
+        self._first_key = first
+
+    def witness(self, indices: Sequence[int]) -> str:
+        if self._in_memory:  # to encode them again costs no more than to hash them
+            return uuid.uuid4().hex
+        items = map(self._items.__getitem__, indices) if type(self._items) in (list, tuple, range) else ()
+        return repr([code_of(self._transform), *map(_appearance, items)])
 
     def continue_from(self, base: Index) -> None:
         self._adds_key = "key" in base.schema.names
 
-    def probe(self, indices: Sequence[int]) -> Iterable[Any]:
-        samples = list(self.read_many(indices))
-        if self._divided and any(map(self._brings_its_own_key, indices, samples)):
-            warnings.warn(
-                "Splits are chosen before the samples are made, so by each item's index, not its `key`: "
-                "adding or reordering items moves samples between splits. To keep them put, pass a list of "
-                "the keys, as text, and a `transform` that makes a sample from its key.",
-                StreamkitWarning,
-                stacklevel=2,
-            )
-        return samples
 
-    def _brings_its_own_key(self, index: int, sample: Any) -> bool:
-        own = sample.get("key") if isinstance(sample, Mapping) else None
-        return isinstance(own, str | int) and str(own) != self.key(index) == str(index)
+def _appearance(item: Any, depth: int = 0) -> Any:
+    """An item's numbers and texts, and the sizes and times of the files that they name."""
+    if isinstance(item, Mapping | list | tuple) and depth < 2:
+        return [_appearance(one, depth + 1) for one in (item.values() if isinstance(item, Mapping) else item)]
+    if isinstance(item, str | os.PathLike):
+        with suppress(OSError, ValueError):
+            found = os.stat(item)
+            return os.fspath(item), found.st_size, found.st_mtime_ns
+    return item if isinstance(item, str | int | float) else None
 
 
 @contextmanager

@@ -1,13 +1,12 @@
 """Sources of rows with named columns, which are decoded a chunk at a time."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from streamkit.errors import ConfigError, SampleError, StreamkitWarning
+from streamkit.errors import ConfigError, SampleError
 from streamkit.progress import passing_bar
 from streamkit.sources.base import Skip, reading, with_key
 from streamkit.sources.chunks import Chunk, ChunkedSource, ChunkReader, row_key
@@ -29,17 +28,29 @@ class KeyedReader(ChunkReader):
     example: dict[str, Any]
 
     def sample(self, name: str, row: int, value: Any) -> Any:
-        return self.keyed(value, row_key(name, row))
+        return self.keyed(value, row_key(name, self.first_key + row))
+
+    @property
+    def has_keys(self) -> bool:  # type: ignore[override]
+        return isinstance(self.example.get("key"), str)
+
+    def keys(self, chunk: Chunk) -> Iterable[str]:
+        if not self.has_keys:
+            return super().keys(chunk)
+        try:
+            return list(map(str, self.cells(chunk, "key")))
+        except SampleError:  # its rows are refused, or skipped, when their turn comes
+            return super().keys(chunk)
 
     def keyed(self, fields: Mapping[str, Any], key: Any) -> Mapping[str, Any]:
         """For one row, or for the values of many."""
         if "key" not in self.example:
             return {"key": key, **fields}
-        return fields if isinstance(self.example["key"], str) else with_key("", fields) | {"key": key}
+        return fields if self.has_keys else with_key("", fields) | {"key": key}
 
     def cells(self, chunk: Chunk, column: str) -> Iterable[Any]:
         """All the values of one column."""
-        return (row[column] for row in self.read(chunk, np.arange(chunk.rows)))
+        return (row[column] for row in self.read(chunk, chunk.places(np.arange(chunk.rows))))
 
 
 class RowFiles:
@@ -86,25 +97,23 @@ class RowFiles:
         """If a column `split` names splits, deal the rows out by it, and take it out of them."""
         column = split_column(reader.example)
         chunks = [chunk for own in self.chunks.values() for chunk in own if column and chunk.rows]
-        masks = []
+        parts = []
         for chunk in chunks:
             names = np.array(split_words(reader.cells(chunk, column)))
-            masks += [(name, chunk, np.packbits(names == name)) for name in np.unique(names).tolist()]
-        found = {name for name, _, _ in masks}
+            parts += [(name, chunk.only(np.flatnonzero(names == name))) for name in np.unique(names).tolist()]
+        found = {name for name, _ in parts}
         if not are_splits(found):
             return
         check_split_names(found, f"the column {column!r}")
         owners = {chunk.name: split for split, own in self.chunks.items() for chunk in own}
-        check_split_column({(owners[chunk.name], name) for name, chunk, _ in masks}, place)
+        check_split_column({(owners[chunk.name], name) for name, chunk in parts}, place)
         del reader.example[column]
         self.chunks = {name: [] for name in found if name}
-        for name, chunk, mask in masks:
-            rows = np.flatnonzero(np.unpackbits(mask))
+        for name, chunk in parts:
             if name:
-                size = chunk.size * len(rows) // chunk.rows
-                self.chunks[name].append(chunk._replace(rows=len(rows), size=size, mask=mask.tobytes()))
+                self.chunks[name].append(chunk)
                 continue
-            for row in (rows + chunk.first).tolist():
+            for row in (chunk.places(np.arange(chunk.rows)) + chunk.first).tolist():
                 reason = f"{reader.describe_row(chunk.name, row)}: {NO_SPLIT}."
                 self.broken[""].append(Skip(row_key(chunk.name, row), reason))
 
@@ -112,13 +121,7 @@ class RowFiles:
         source = ChunkedSource(dict(sorted(self.chunks.items())), reader)
         source.example, source.broken = reader.sample("", 0, reader.example), self.broken
         source.reads = len(source.chunks)
-        if len(request.shares) > 1 and isinstance(reader.example.get("key"), str):
-            warnings.warn(
-                "Splits are chosen by each row's place, not by its `key`: adding or reordering rows moves "
-                "samples between splits. To keep them put, leave out --split and use `random_split`.",
-                StreamkitWarning,
-                stacklevel=2,
-            )
+        source.is_nameless = not request.is_path
         return source
 
 

@@ -45,7 +45,8 @@ class ArrowReader(KeyedReader):
         """The file of an `Image` or `Audio` cell that has no bytes of its own."""
 
     def cells(self, chunk: Chunk, column: str) -> Iterator[Any]:
-        return (cell for batch in self.batches(chunk, [column]) for cell in batch.column(column).to_pylist())
+        cells = [cell for batch in self.batches(chunk, [column]) for cell in batch.column(column).to_pylist()]
+        return map(cells.__getitem__, chunk.places(np.arange(chunk.rows)).tolist())
 
     def _columns(self, batch: pa.RecordBatch) -> dict[str, list[Any]]:
         return self.values.by_column(batch, self.read_path, self.example)
@@ -68,7 +69,8 @@ class ArrowReader(KeyedReader):
                 for start in range(0, len(batch), most):
                     own, columns = numbers[start : start + most], self._columns(batch.slice(start, most))
                     found = zip(repeat(chunk.name), own, as_rows(columns))
-                    yield RowBatch(len(own), found, self.keyed(columns, row_keys(chunk.name, own)))
+                    keys = row_keys(chunk.name, map(self.first_key.__add__, own))
+                    yield RowBatch(len(own), found, self.keyed(columns, keys))
                     done += len(own)
         except Exception as error:
             if not is_skippable(error):

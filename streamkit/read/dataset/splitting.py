@@ -1,0 +1,229 @@
+"""`random_split`, which deals each sample once: when it arrives, and by the values that it came with."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from streamkit.errors import ConfigError
+from streamkit.order.arrivals import Arrivals, Line, joined, split_over_time
+from streamkit.order.hashing import Hashes, Ints
+from streamkit.order.mixing import apportion
+from streamkit.order.splitting import split
+from streamkit.order.strata import Codes
+from streamkit.read.dataset.catalog import stored_catalog
+from streamkit.read.dataset.columns import ColumnLike, coded, shown, values_of, within_streams
+from streamkit.read.dataset.description import Description
+from streamkit.read.dataset.former import Former, Unknowable
+from streamkit.units import whole_number
+
+
+def split_parts(
+    view: Description,
+    lengths: Sequence[float],
+    seed: int,
+    stratify: ColumnLike | None,
+    group: ColumnLike | None,
+    by_key: bool,
+) -> list[Description]:
+    lengths, seed = _as_lengths(lengths), whole_number(seed, "seed")
+    named = {name: given for name, given in (("stratify", stratify), ("group", group)) if given is not None}
+    options = "".join(f", {name}={shown(given)}" for name, given in named.items())
+    call = f"random_split({lengths!r:.100}, seed={seed}{options})"
+    try:
+        formers = {n: Former(view, n) for n, stream in enumerate(view.streams) if stream.origin.index.ledger}
+        classes = _codes(view, formers, stratify, "stratify")
+        line = Line(
+            np.zeros(view.size + _count(formers), np.uint8) if classes is None else classes,
+            _codes(view, formers, group, "group"),
+            _key_codes(view, formers, by_key),
+        )
+    except Unknowable as cause:
+        raise ConfigError(
+            f"Samples of this dataset were corrected or deleted, and {cause} cannot tell what they were when "
+            "they arrived, so a split could put held-out samples into training. Split the whole dataset "
+            "first, and choose from its parts. Give `stratify` and `group` the names of columns, which "
+            "`add_columns` can make. That is a new split, unless you made it so before."
+        ) from None
+    if formers or any(len({v.arrived for v in s.origin.index.history}) > 1 for s in view.streams):
+        parts, former_parts = _split_over_time(view, formers, line, lengths, seed)
+    else:
+        parts, former_parts = (
+            _split(line._replace(classes=within_streams(view, line.classes)), lengths, seed),
+            {},
+        )
+    del line, classes
+    if 0 in (sizes := np.bincount(parts, minlength=len(lengths)).tolist()):
+        raise ConfigError(
+            f"A fraction of {lengths[sizes.index(0)]} of {view.size:,} sample(s) is an empty part. Raise it."
+        )
+    # An epoch of the whole's size would repeat a small part many times over.
+    view = replace(
+        view.with_epoch_size(None), whole_epoch_size=view.options.epoch_size or view.whole_epoch_size
+    )
+    return [
+        view.narrowed(
+            np.flatnonzero(parts == part),
+            f"{call}[{part}]",
+            [
+                formers[n].arrivals[former_parts[n] == part] if n in formers else None
+                for n in range(len(view.streams))
+            ],
+        )
+        for part in range(len(lengths))
+    ]
+
+
+def _as_lengths(lengths: Any) -> list[float]:
+    given = lengths.tolist() if hasattr(lengths, "tolist") else lengths
+    numbers = isinstance(given, Sequence) and all(isinstance(n, Real) for n in given)
+    if not numbers or not all(0 < n < math.inf for n in given):
+        raise ConfigError(
+            f"`random_split` takes a list of fractions or of counts, each above 0, not {lengths!r:.100}."
+        )
+    return [int(n) if isinstance(n, Integral) else float(n) for n in given]
+
+
+def _count(formers: dict[int, Former]) -> int:
+    return sum(len(former.arrivals) for former in formers.values())
+
+
+def _codes(
+    view: Description, formers: dict[int, Former], given: ColumnLike | None, argument: str
+) -> Codes | None:
+    """For the view's rows, and then for its former samples."""
+    if given is None:
+        return None
+    is_group = argument == "group"
+    codes, values = coded(values_of(view, given, argument, may_be_missing=not is_group))
+    if not _count(formers):
+        return codes
+    from streamkit.catalog.keys import hash_values
+
+    call = f"{argument}={shown(given)}"
+    hashes = np.concatenate(
+        [hash_values(values), *(one.hashes(given, call, is_group) for one in formers.values())]
+    )
+    _, firsts, inverse = np.unique(hashes, return_index=True, return_inverse=True)
+    # A sample that was deleted before it had a group is one by itself.
+    former = np.where(is_group & (hashes == 0), np.arange(len(hashes)), firsts[inverse])[len(values) :]
+    return np.concatenate([codes, former])
+
+
+def _key_codes(view: Description, formers: dict[int, Former], by_key: bool) -> Codes | None:
+    """The same for keys, each within its stream; or None if all differ. A sample without one is its own."""
+    live, former = [], []
+    for number, stream in enumerate(view.streams):
+        keys = _stored_keys(view, number) if by_key else None
+        if keys is None and stream.chosen is None and len(view.streams) == 1 and not formers:
+            return None
+        stored = np.arange(stream.part.size) if stream.chosen is None else stream.chosen
+        arrivals = formers[number].ledger.arrivals(stored) if number in formers else stored
+        live.append(_or_own(None if keys is None else keys[stored], arrivals, number))
+        if one := formers.get(number):
+            former.append(_or_own(None if keys is None else one.hashes("key", ""), one.arrivals, number))
+    hashes = np.concatenate([*live, *former])
+    ordered = np.sort(hashes)
+    if not (ordered[1:] == ordered[:-1]).any():
+        return None
+    import pyarrow as pa
+
+    codes = coded(pa.chunked_array([hashes]))[0]
+    return np.concatenate([view.listed(codes[: view.size]), codes[view.size :]])
+
+
+def _stored_keys(view: Description, stream: int) -> Hashes | None:
+    if "key" not in view.streams[stream].origin.index.joined.schema.names:
+        return None
+    from streamkit.catalog.keys import hash_values
+
+    with suppress(ConfigError):  # it has no catalog
+        table = stored_catalog(view, stream, ["key"])
+        return hash_values(table["key"]) if table.num_columns else None
+    return None
+
+
+def _or_own(keys: Hashes | None, arrivals: Ints, stream: int) -> Hashes:
+    own = arrivals.astype(np.uint64)
+    hashes: Hashes = (own if keys is None else np.where(keys, keys, own)) + np.uint64(stream << 48)
+    return hashes
+
+
+def _split(line: Line, lengths: Sequence[float], seed: int, is_all: bool = True) -> Codes:
+    """The samples that a dataset began with. `is_all` says that it has had no others."""
+    size, is_counted = len(line.classes), all(isinstance(n, int) for n in lengths)
+    if not (is_counted and sum(lengths) == size) and not math.isclose(sum(lengths), 1, rel_tol=1e-6):
+        counts = (
+            f"the dataset's {size:,} samples."
+            if is_all
+            else (
+                f"the {size:,} samples that the dataset began with. It has changed since, and other counts "
+                "would move samples between the parts."
+            )
+        )
+        raise ConfigError(
+            f"The parts {lengths!r:.100} add up to {sum(lengths):,}. Give fractions that add up to 1, or "
+            f"whole counts that add up to {counts}"
+        )
+    sizes, groups = apportion(size, lengths), line.groups
+    if is_all and 0 in sizes:
+        raise ConfigError(
+            f"A fraction of {lengths[sizes.index(0)]} of {size:,} sample(s) is an empty part. Raise it."
+        )
+    if not size:
+        return np.zeros(0, np.uint8)
+    if line.keys is not None and np.bincount(line.keys).max() > 1:
+        keys = (np.cumsum(np.bincount(line.keys) > 0) - 1)[line.keys]
+        groups = keys if groups is None else joined(groups, keys)
+        if line.groups is not None and np.bincount(groups).max() > max(
+            *sizes, np.bincount(line.groups).max()
+        ):
+            raise ConfigError(
+                "Samples with equal keys stay together, which makes most of the groups one. If such samples "
+                "are unrelated, pass by_key=False."
+            )
+    if is_all and groups is not None and groups.max() + 1 < len(sizes):
+        raise ConfigError(
+            f"{groups.max() + 1} group(s) cannot fill {len(sizes)} parts, where equal keys are one. Ask for "
+            "fewer parts, or group by another column."
+        )
+    return split(sizes, seed, line.classes, groups)
+
+
+def _split_over_time(
+    view: Description, formers: dict[int, Former], everyone: Line, lengths: Sequence[float], seed: int
+) -> tuple[Codes, dict[int, Codes]]:
+    """The parts of the view's rows, and by stream those of its former samples."""
+    arrivals, split_first = (
+        _arrivals(view, formers),
+        partial(_split, lengths=lengths, seed=seed, is_all=False),
+    )
+    parts = split_over_time(
+        everyone, arrivals, lengths, seed, split_first, bool(_count(formers)), len(view.streams)
+    )
+    ends = np.cumsum([view.size, *(len(former.arrivals) for former in formers.values())])
+    rows, *former_parts = np.split(parts, ends[:-1])
+    return rows, dict(zip(formers, former_parts, strict=True))
+
+
+def _arrivals(view: Description, formers: dict[int, Former]) -> Arrivals:
+    """For the view's rows, and then for its former samples."""
+    live, former = [], []
+    for number, stream in enumerate(view.streams):
+        stored = np.arange(stream.part.size) if stream.chosen is None else stream.chosen
+        ends = np.unique([version.arrived for version in stream.origin.index.history])
+        if one := formers.get(number):
+            numbers = one.ledger.arrivals(stored)
+            live.append(Arrivals.of(number, numbers, ends, ~np.isin(numbers, one.ledger.touched)))
+            former.append(Arrivals.of(number, one.arrivals, ends))
+        else:
+            live.append(Arrivals.of(number, stored, ends))
+    rows = Arrivals(*map(view.listed, Arrivals.join(live)))
+    return Arrivals.join([rows, *former])

@@ -1,0 +1,147 @@
+"""A user's corrected values, in the types, casts and class numbers that a dataset has."""
+
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from streamkit.errors import ConfigError, SampleError
+from streamkit.mds.arrays import DTYPE_TAGS, is_tensor, to_tensor
+from streamkit.mds.classes import by_number
+from streamkit.mds.decoder import Decoder
+from streamkit.mds.index import Index
+from streamkit.mds.kinds import LABEL
+from streamkit.mds.meaning import meaning_of
+from streamkit.mds.schema import Field, Schema
+from streamkit.mds.stored import stored_samples
+from streamkit.stores import Store
+from streamkit.write.columns.values import Labelled
+from streamkit.write.encode.casts import Casts
+from streamkit.write.encode.edits import Correction
+from streamkit.write.encode.kinds import Conformer
+
+
+class Corrector:
+    """Encodes new values for these `columns` of one dataset."""
+
+    def __init__(self, store: Store, index: Index, columns: Collection[str]) -> None:
+        self._store, self._index, self._meaning = store, index, meaning_of(index)
+        self._fields = dict(index.joined.schema.root.children)
+        for name in columns:
+            if name == "key":
+                raise ConfigError(
+                    "The column 'key' names the samples. To change one, delete it and append it."
+                )
+            if name not in self._fields:
+                raise ConfigError(
+                    f"{store.url} has no column {name!r}; it has {', '.join(map(repr, self._fields))}. Leave "
+                    "it out of the table, or add it with `add_columns`."
+                )
+        self._casts = Casts({column: tuple(rule) for column, rule in index.metadata.get("casts", {}).items()})
+        self._names = by_number(self._meaning.classes)
+        self._numbers = {name: number for number, name in self._names.items()}
+        # A photo, a mask or boxes must fit the rest of their sample.
+        self._conformer = Conformer(self._meaning, {})
+        drawn = {
+            c.partition(".")[0]
+            for c, kind in self._meaning.kinds.items()
+            if kind.name in ("photo", "mask", "boxes")
+        }
+        self._needs_sample = self._conformer.has_work and not drawn.isdisjoint(columns)
+        self._schemas: dict[tuple[str, ...], Schema] = {}
+
+    def corrections(self, number: int, rows: Mapping[int, Labelled]) -> dict[int, Correction]:
+        """For some rows of a shard."""
+        fitted = {
+            row: (
+                label,
+                {name: self._fitted(self._fields[name], value, label) for name, value in values.items()},
+            )
+            for row, (label, values) in rows.items()
+        }
+        if self._needs_sample:
+            decoder = Decoder(self._index.joined.schema, as_files=True)
+            for row, stored in enumerate(stored_samples(self._store, self._index.layers, number)):
+                if row in fitted:
+                    label, values = fitted[row]
+                    whole = self._conformer.apply(decoder.build(*stored) | values, label)
+                    values.update({name: whole[name] for name in values})
+        return {row: self._encoded(*each) for row, each in fitted.items()}
+
+    def _encoded(self, label: str, values: Mapping[str, Any]) -> Correction:
+        if (names := tuple(values)) not in self._schemas:
+            self._schemas[names] = Schema.of(
+                Field("", None, "dict", tuple((n, self._fields[n]) for n in names))
+            )
+        return Correction.of(self._schemas[names], self._schemas[names].encode(values, label))
+
+    def _fitted(self, field: Field, value: Any, label: str) -> Any:
+        if field.children and isinstance(value, Mapping):
+            children = dict(field.children)
+            return {
+                k: self._fitted(children[k], inner, label) if k in children else inner
+                for k, inner in value.items()
+            }
+        if value is None or field.type is None:
+            return value
+        if self._names and self._meaning.kinds.get(field.name) == LABEL:
+            value = self._class_number(value, label)
+        # Whole numbers are as the dataset has them, and floats as its source had them.
+        if field.name in self._casts.rules and np.asarray(_plain(value)).dtype.kind == "f":
+            value = self._casts.apply({field.name: value}, label, {})[field.name]
+        return _as_type(field, value)
+
+    def _class_number(self, value: Any, label: str) -> Any:
+        """A class may be given by its name. A number must be a class's, or below 0 for none."""
+        if isinstance(value, list) and value and isinstance(value[0], str):
+            return [self._class_number(one, label) for one in value]
+        number = (
+            self._numbers.get(value, int(value) if value.isdecimal() else value)
+            if isinstance(value, str)
+            else value
+        )
+        if isinstance(number, str) or (
+            isinstance(number, int | np.integer) and number >= 0 and number not in self._names
+        ):
+            raise SampleError(
+                f"{label} has the label {value!r:.80}, which is none of the dataset's {len(self._names):,} "
+                "classes. Give one of `dataset.classes`, or its number. An append can bring a new class."
+            )
+        return number
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if is_tensor(value) else value
+
+
+def _as_type(field: Field, value: Any) -> Any:
+    """Numbers as their column holds them, unless that would change a whole number.
+
+    The encoder refuses the rest.
+    """
+    assert field.type is not None
+    encoding, kind = field.type
+    holder, _, named = kind.partition(":")
+    stored = (
+        encoding.split(":")[1]
+        if encoding.startswith("ndarray:")
+        else "int64"
+        if encoding == "int"
+        else encoding
+    )
+    dtype = "bool" if kind.endswith("bool") else named or stored
+    if stored not in DTYPE_TAGS or dtype not in (stored, "bool") or isinstance(value, bytes):
+        return value
+    with suppress(ValueError, TypeError, ArithmeticError), np.errstate(all="raise", under="ignore"):
+        given = np.asarray(value.numpy(force=True) if is_tensor(value) else value)
+        array = given.astype(dtype)
+        if given.dtype.kind in "biuf" and (array.dtype.kind == "f" or (array == given).all()):
+            if type(value).__module__.startswith("torchvision.") and holder == "tensor":
+                return value.to(to_tensor(array).dtype)  # which keeps its format, to be checked
+            if holder == "tensor":
+                return to_tensor(array)
+            if kind in ("int", "float", "bool"):
+                return array.item()
+            return array if encoding.startswith("ndarray") and holder != "scalar" else array[()]
+    return value

@@ -1,0 +1,168 @@
+"""Whether a writer may publish in a folder, given the datasets that it would hide, outdate or replace."""
+
+import re
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+
+from streamkit.errors import ConfigError, DatasetExistsError, StoreError, StreamkitWarning
+from streamkit.mds.index import INDEX_NAME, Index, find_splits
+from streamkit.mds.stored import Datasets
+from streamkit.sources.files.names import SPLIT_NAMES, SPLIT_WORD
+from streamkit.stores import Store
+from streamkit.write.commit.transaction import Mode, Transaction, current_index, names_in
+
+#: In a split's metadata: the shares by which its source was divided.
+SHARES = "shares"
+
+
+def is_split(folder: str, index: Index | None) -> bool:
+    return folder in SPLIT_NAMES or (index is not None and index.metadata.get("split") == folder)
+
+
+def other_splits(root: Store, names: Collection[str]) -> list[Index]:
+    """Those beside the splits `names` of `root`; or beside `root` itself, if it is named like `val2017`."""
+    if "" not in names:
+        found = {name: current_index(root.child(name)) for name in find_splits(root) if name not in names}
+        return [index for name, index in found.items() if index and is_split(name, index)]
+    own = re.split(r"[/\\]", root.url.rstrip("/"))[-1]
+    if word := SPLIT_WORD.search(own):
+        cased = str.upper if word[0].isupper() else str.title if word[0].istitle() else str.lower
+        others = {own.replace(word[0], cased(name), 1) for name in SPLIT_NAMES} - {own}
+        with suppress(StoreError):  # the right to write here may be all that there is
+            return list(filter(None, (current_index(root.sibling(name)) for name in sorted(others))))
+    return []
+
+
+def _divided_with(root: Store, index: Index) -> Datasets:
+    """If `root` is the folder of a split that `--split` made: the others that it made."""
+    names = index.metadata.get(SHARES, {}).keys() - {own := index.metadata.get("split")}
+    found = {}
+    with suppress(StoreError):  # the right to write here may be all that there is
+        for name in sorted(names) if re.split(r"[/\\]", root.url.rstrip("/"))[-1] == own else ():
+            if other := current_index(store := root.sibling(name)):
+                found[name] = store, other
+    return found
+
+
+def stored_splits(root: Store, transaction: Callable[[str], Transaction]) -> Datasets:
+    """The datasets whose keys an append to `root` must keep to."""
+    if top := transaction("").current:
+        return {"": (root, top), **_divided_with(root, top)}
+    found = {name: transaction(name).current for name in find_splits(root)}
+    return {
+        name: (root.child(name), index) for name, index in found.items() if index and is_split(name, index)
+    }
+
+
+def shares_for_append(
+    stored: Datasets, asked: dict[str, float] | None, source_splits: Collection[str]
+) -> dict[str, float] | None:
+    """Those that the dataset was divided by, unless one split is asked for or the source has its own."""
+    for store, index in () if "" in stored else stored.values():
+        recorded: dict[str, float] = index.metadata.get(SHARES, {})
+        if recorded and asked is None and list(source_splits) == [""]:
+            return recorded
+        if (
+            recorded
+            and asked
+            and len(asked) > 1
+            and not recorded.keys().isdisjoint(asked)
+            and asked != recorded
+        ):
+            shown = ",".join(f"{name}={share:g}" for name, share in recorded.items())
+            raise ConfigError(
+                f"{store.url} was divided by {shown}, and an append keeps to that. Leave out --split, or "
+                "name the one split that gets all the new samples."
+            )
+    return asked
+
+
+def neighbour_notes(
+    root: Store, names: Collection[str], shares: Mapping[str, float] | None, mode: Mode
+) -> list[str]:
+    """Refuse if writing the splits `names` would hide a dataset, and return warnings of what it outdates.
+
+    Nothing is deleted, because a split may have come from another source.
+    """
+    top = current_index(root)
+    if "" in names and top:
+        for store, _ in _divided_with(root, top).values() if mode == "overwrite" else ():
+            raise _left_behind(store.url, [top.metadata["split"]])
+        return []
+    others = {name: current_index(root.child(name)) for name in find_splits(root) if name not in names}
+    if "" in names:
+        if hidden := [name for name, index in others.items() if is_split(name, index)]:
+            raise ConfigError(
+                f"{root.url} holds the split(s) {', '.join(hidden)}, which a dataset without splits would "
+                "hide. Delete them first, name a split for it (--split NAME), or choose another place."
+            )
+        return []
+    if top and not all("/" in shard.stored.name for shard in top.shards):
+        raise ConfigError(
+            f"{root.url} holds a dataset without splits, which would hide {', '.join(names)}. Delete it "
+            "first, or choose another place."
+        )
+    notes = []
+    if top:
+        notes.append(
+            f"{root.url} is a merge of the datasets in it. Run `streamkit merge` again after changing them."
+        )
+    for name, index in others.items():
+        earlier, url = index.metadata.get(SHARES, {}) if index else {}, root.url_of(name)
+        parted = [other for other in names if other in earlier]
+        if mode == "overwrite" and parted and not (shares and name in shares):
+            raise _left_behind(url, parted)
+        if mode == "overwrite" or (earlier and earlier != shares and not (mode == "append" and parted)):
+            notes.append(
+                f"{url} is from an earlier upload, and stays as it is. If its samples came from the same "
+                f"source, they may be in {' or '.join(names)} too: delete it then."
+            )
+    return notes
+
+
+def check_neighbours(
+    root: Store, names: Collection[str], shares: Mapping[str, float] | None, mode: Mode
+) -> None:
+    """`neighbour_notes`, as warnings."""
+    for note in neighbour_notes(root, names, shares, mode):
+        warnings.warn(note, StreamkitWarning, stacklevel=3)
+
+
+def _left_behind(url: str, parted: Collection[str]) -> ConfigError:
+    return ConfigError(
+        f"{url} was divided from one source with {' and '.join(parted)}, and would be left with samples that "
+        "the new splits hold too. Delete it first, keep it among the splits, or choose another place."
+    )
+
+
+def check_copy(copy: Transaction, index: Index) -> None:
+    """Refuse to mirror `index` over anything but an earlier state of itself."""
+    old, url = copy.current, copy.stores[0].url
+    if old is None or index.descends_from(old):
+        return
+    for column, added in old.added.items():
+        if not {shard.stored.name for shard in added.shards} <= names_in(index):
+            raise DatasetExistsError(
+                f"{url} has a column {column!r} of its own. Add --overwrite to replace the whole dataset."
+            )
+    # Release 0.2 kept no versions, so its appends and added columns show only in the files.
+    if old.versions or old.shards != index.shards[: len(old.shards)]:
+        raise DatasetExistsError(
+            f"{url} holds another dataset, or changes of its own. Add --overwrite to replace it."
+        )
+
+
+def check_merge(store: Store, old: Index) -> None:
+    """Refuse to merge over anything but an earlier merge."""
+    for name, column in old.added.items():
+        if not all("/" in shard.stored.name for shard in column.shards):
+            raise ConfigError(
+                f"The column {name!r} was added to {store.url} as a whole, and a new merge would lose "
+                f"it. Delete {store.url_of(INDEX_NAME)}, merge, and add the column again."
+            )
+    if old.ledger or not all("/" in shard.stored.name for shard in old.shards):
+        raise ConfigError(
+            f"{store.url} holds a dataset of its own, or changes that a new merge would undo. Append to it, "
+            "or move it into a folder there first."
+        )

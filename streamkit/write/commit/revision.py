@@ -1,0 +1,139 @@
+"""A dataset after some of its stored shards have new files: its index, its catalog and its ledger."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from streamkit.catalog.file import CatalogBuilder, CatalogFile
+from streamkit.catalog.ledger import Ledger, deletions, differences
+from streamkit.catalog.rows import side_by_side
+from streamkit.catalog.scan import scan_shard
+from streamkit.mds.index import Index
+from streamkit.mds.schema import Shapes, merge_shapes
+from streamkit.mds.stored import shards_at_once
+from streamkit.order.hashing import Ints
+from streamkit.progress import passing_bar
+from streamkit.stores import Store
+from streamkit.threads import threaded
+from streamkit.write.commit.journal import Journal, fingerprint
+from streamkit.write.commit.lock import PublishLock
+from streamkit.write.commit.transaction import Transaction
+from streamkit.write.encode.edits import ShardEdit, rewrite
+from streamkit.write.encode.sink import Receipt, files_by_shard, with_shards
+
+EDIT_FOLDER = ".edit"
+
+
+class Revision(NamedTuple):
+    """What a transaction commits. The ledger is None if it stays as it is."""
+
+    index: Index  # type: ignore[assignment]  # it hides `tuple.index`
+    catalog: CatalogBuilder | None
+    ledger: Ledger | None
+
+
+def revised(
+    store: Store,
+    before: Index,
+    after: Index,
+    new_rows: Callable[[int, pa.Table], pa.Table],
+    deleted: Mapping[int, Iterable[int]] = {},
+) -> Revision:
+    """`new_rows` gives a shard's rows from its number and those that it had, less the `deleted`."""
+    if not before.catalog:
+        return Revision(after, None, None)
+    catalog, changes, first = CatalogBuilder(), list[Any](), 0
+    for number, old in enumerate(CatalogFile.fetch(store, before).by_shard()):
+        if gone := sorted(deleted.get(number, ())):
+            changes += deletions(first, old, np.array(gone))
+            catalog.add(new_rows(number, old.filter(~np.isin(np.arange(len(old)), gone))))
+        else:
+            catalog.add(new := new_rows(number, old))
+            changes += differences(first, old, new)
+        first += len(old)
+    ledger = Ledger.fetch(store, before).extended(changes, before.version + 1) if changes else None
+    return Revision(after, catalog, ledger)
+
+
+def by_shard(index: Index, rows: Ints) -> dict[int, dict[int, int]]:
+    """By shard and by the row in it: where each of `rows` stands among them."""
+    starts = np.cumsum([0, *(shard.samples for shard in index.shards)])
+    numbers = np.searchsorted(starts, rows, "right") - 1
+    found: dict[int, dict[int, int]] = {}
+    for place, (number, row) in enumerate(
+        zip(numbers.tolist(), (rows - starts[numbers]).tolist(), strict=True)
+    ):
+        found.setdefault(number, {})[row] = place
+    return found
+
+
+class Edits:
+    """Corrections or deletions in one dataset. A shard that is rewritten stays so, through any kill."""
+
+    def __init__(self, transaction: Transaction, edits: Mapping[int, ShardEdit]) -> None:
+        assert transaction.base is not None
+        self.transaction, self._base, self._edits = transaction, transaction.base, edits
+        self._files = files_by_shard(self._base)
+        self.journal = Journal(transaction.stores, EDIT_FOLDER)
+        self._jobs = {n: fingerprint(n, self._files[n], *_spelled(edit)) for n, edit in edits.items()}
+        self._found = self.journal.load_receipts()
+        self._receipts = self.journal.still_stored(
+            {job: self._found[job] for job in self._jobs.values() if job in self._found}
+        )
+
+    @staticmethod
+    def deleting(transaction: Transaction, rows: Ints) -> Edits:
+        assert transaction.base is not None
+        found = by_shard(transaction.base, np.unique(rows))
+        return Edits(transaction, {number: ShardEdit(deleted=own.keys()) for number, own in found.items()})
+
+    def write(self, progress: bool = False) -> Edits:
+        def run(number: int) -> tuple[str, Receipt]:
+            receipt = rewrite(self.transaction.stores, self._base, number, self._edits[number])
+            return self._jobs[number], self.journal.save_receipt(
+                self._jobs[number], receipt, self._base.schema
+            )
+
+        pending = [number for number, job in self._jobs.items() if job not in self._receipts]
+        results = threaded(run, pending, shards_at_once(self._base.all_shards) // 2)
+        self._receipts.update(passing_bar(results, "Rewriting", "shards", progress, len(pending)))
+        return self
+
+    def revision(self) -> Revision:
+        files, shapes = list(self._files), Shapes()
+        for number, job in self._jobs.items():
+            files[number] = self._receipts[job].shards
+            merge_shapes(shapes, self._receipts[job].shapes)
+        after, store = with_shards(self._base, list(chain(*files)), shapes), self.transaction.stores[0]
+
+        def new_rows(number: int, old: pa.Table) -> pa.Table:
+            if number not in self._edits or self._edits[number].deleted:
+                return old
+            (saved,) = self.journal.rows([self._jobs[number]])
+            changed = frozenset().union(*(own.fields for own in self._edits[number].corrected.values()))
+            rewritten = [fields for _, fields in after.layers if fields & changed]
+            if saved is None:
+                return scan_shard(store, after, number)
+            kept = set(after.joined.schema.names).difference(*rewritten)
+            return side_by_side(after.joined.schema, [(old, kept), *zip(saved, rewritten, strict=True)])
+
+        deleted = {number: edit.deleted for number, edit in self._edits.items()}
+        return revised(store, self._base, after, new_rows, deleted)
+
+    def clear(self, index: Index, lock: PublishLock) -> None:
+        """Remove the journal, now that `index` is published."""
+        if receipts := [*self._found.values(), *self._receipts.values()]:
+            self.journal.remove(receipts, index, lock)
+
+
+def _spelled(edit: ShardEdit) -> Iterator[object]:
+    """For its job's name."""
+    yield sorted(edit.deleted)
+    for row, own in edit.corrected.items():
+        yield row, own.nulls, {name: len(cell) for name, cell in own.cells.items()}
+        yield from own.cells.values()

@@ -1,0 +1,112 @@
+"""From a source's samples to their bytes, by way of the transform, resizing and casts."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+from xxhash import xxh3_64_intdigest
+
+from streamkit.errors import SampleError
+from streamkit.mds.bulk import EncodedRow, encode_columns, encode_rows
+from streamkit.mds.schema import EncodedSample, Schema, merge_shapes
+from streamkit.sources.base import SampleReader, Skip, single
+from streamkit.sources.chunks import RowBatch, row_key
+from streamkit.write.encode.casts import Casts
+from streamkit.write.encode.kinds import Conformer
+from streamkit.write.encode.resize import Resizer
+from streamkit.write.encode.sink import Receipt
+from streamkit.write.encode.transform import Made, Transform
+
+
+@dataclass(frozen=True)
+class Changes:
+    """All that an upload does to a sample before it is encoded."""
+
+    conformer: Conformer
+    resizer: Resizer
+    casts: Casts
+
+    def __bool__(self) -> bool:
+        return bool(self.conformer.has_work or self.resizer.rules or self.casts.rules)
+
+    def apply(self, sample: Any, label: str, rounding: dict[str, float]) -> Any:
+        return self.casts.apply(
+            self.resizer.apply(self.conformer.apply(sample, label), label), label, rounding
+        )
+
+
+def sample_digest(checksum: int, nulls: Sequence[str] | None) -> int:
+    """Equal for samples that are stored alike. The `checksum` of their bytes does not tell None from 0."""
+    return xxh3_64_intdigest(repr(sorted(nulls)).encode(), checksum) if nulls else checksum
+
+
+@dataclass(frozen=True)
+class SampleMaker:
+    """Reads a source's samples, and calls the user's function on them."""
+
+    reader: SampleReader
+    transform: Transform | None = None
+
+    def make(self, addresses: Sequence[Any], keys: Iterable[str]) -> Iterator[Made]:
+        """One at a time, since a source may fill the same array again for its next sample."""
+        read = map(Made, count(), keys, self.reader.read_many(addresses))
+        if self.transform is None:
+            return read
+        return self.transform.apply(read, lambda place: self.reader.describe(addresses[place]))
+
+
+@dataclass
+class SampleEncoder:
+    """Encodes the samples of one split. With `skip`, a `Skip` stands in the place of each that is refused."""
+
+    maker: SampleMaker
+    changes: Changes
+    schema: Schema
+    skip: bool
+
+    @property
+    def batch_size(self) -> int | None:
+        return self.maker.transform.batch_size if self.maker.transform else None
+
+    def each(
+        self, addresses: Sequence[Any], made: Iterable[Made], receipt: Receipt
+    ) -> Iterator[EncodedSample | Skip]:
+        """`made` are the samples of those `addresses`."""
+        for place, key, sample in made:
+            label = self.maker.reader.describe(addresses[place])
+            label = f"{label}, or another in its batch," if self.batch_size else label
+            try:
+                yield self.schema.encode(self._changed(sample, label, receipt), label)
+            except SampleError as error:
+                if not self.skip:
+                    raise
+                yield Skip(key, str(error))
+
+    def together(self, batch: RowBatch, receipt: Receipt) -> Sequence[EncodedRow | Skip]:
+        """The same bytes, many times faster if samples are small. Their shapes go straight to `receipt`."""
+        changes = self.changes
+        with suppress(Exception):  # `each` then says which sample is at fault, and why
+            if batch.columns is not None and not changes and not self.maker.transform:
+                encoded, shapes = encode_columns(self.schema, batch.columns)
+                merge_shapes(receipt.shapes, shapes)
+                return encoded
+        rows = list(batch.rows)
+        made = list(self.maker.make(rows, (row_key(name, row) for name, row, _ in rows)))
+        with suppress(Exception):
+            samples = [self._changed(one.sample, "", receipt) if changes else one.sample for one in made]
+            encoded, shapes = encode_rows(self.schema, samples)
+            merge_shapes(receipt.shapes, shapes)
+            return encoded
+        found = list[EncodedRow | Skip]()
+        for sample in self.each(rows, made, receipt):
+            if isinstance(sample, Skip):
+                found.append(sample)
+            else:
+                merge_shapes(receipt.shapes, sample.shapes)
+                found.append((sample.data, sample.nulls) if sample.nulls else sample.data)
+        return found
+
+    def _changed(self, sample: Any, label: str, receipt: Receipt) -> Any:
+        return self.changes.apply(single([sample]), label, receipt.rounding)

@@ -1,0 +1,1 @@
+"""Which samples an upload writes, to which split and in which jobs."""

@@ -1,0 +1,284 @@
+"""One split of an upload: what is there already, the jobs that remain, and its publication."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from streamkit.errors import ConfigError, DatasetExistsError, StoreError
+from streamkit.mds.kinds import UNSETTLED, columns_of_kind
+from streamkit.mds.shard import ShardBuilder
+from streamkit.reachable import code_of
+from streamkit.sources.base import Skip, Source
+from streamkit.write.commit.completion import CHECKSUMS, check_mirrored, total_checksum
+from streamkit.write.commit.journal import (
+    FOLDER,
+    CompletedUpload,
+    Journal,
+    UploadPlan,
+    fingerprint,
+    layout_of,
+    version_of,
+)
+from streamkit.write.commit.permission import SHARES
+from streamkit.write.commit.transaction import Transaction, current_index, holds, occupied
+from streamkit.write.encode.samples import Changes, SampleEncoder
+from streamkit.write.encode.sink import Receipt, ShardSink, layers_of
+from streamkit.write.encode.transform import Transform
+from streamkit.write.plan.cuts import SplitSamples, shard_size_for
+from streamkit.write.plan.jobs import Job, JobRunner, Task
+from streamkit.write.plan.probe import SplitFindings
+from streamkit.write.plan.workforce import Workforce
+
+#: A job holds all of its samples before a batch is made of them, so they may take only so many shards.
+_MOST_SHRINKING = 8
+
+
+class SplitUpload:
+    """`first_key` is the number at which made-up keys begin."""
+
+    def __init__(
+        self,
+        name: str,
+        samples: SplitSamples,
+        transaction: Transaction,
+        found: SplitFindings,
+        options: dict[str, Any],
+        transform: Transform | None,
+        first_key: int,
+    ) -> None:
+        self.name, self.samples, self.found, self._options = name, samples, found, options
+        self._transaction, self._mode, self.stores = transaction, transaction.mode, transaction.stores
+        self._transform, self._counted = transform, [first_key] if first_key else []
+        self.journal, self.url = Journal(self.stores), self.stores[0].url
+        self.index, self.base = transaction.current, transaction.base
+        self.identity = fingerprint(options, found.content, samples.version(), *self._counted)
+        self.finished = self._mode != "overwrite" and holds(self.index, self.identity)
+        self.receipts: dict[str, Receipt] = {}
+        self.notes: list[str] = []
+        self._redone: list[Receipt] = []
+        self._kept: dict[str, set[str]] = {}
+        self._replaced: list[int] = []
+
+    @property
+    def size(self) -> float:
+        return self.samples.weight * self.found.ratio
+
+    @property
+    def sink(self) -> ShardSink:
+        layers = layers_of(self.base) if self.base and self.base.added else ()
+        return ShardSink(self.stores, layers, self._options["compression"], size_limit=self.plan.shard_size)
+
+    def cut(self, source: Source, changes: Changes, notes: dict[str, Any], broken: list[Skip]) -> None:
+        """Make the plan, which has these `notes` for the index. Nothing is written."""
+        options, found = self._options, self.found
+        self._earlier = earlier = self.journal.load_plan()
+        if earlier and not self.finished and earlier.options != options:
+            self._refuse_other_options(earlier, options)
+            earlier = None
+        shard_size = options["shard_size"] or (earlier.shard_size if earlier else shard_size_for(self.size))
+        room = max(1, shard_size - ShardBuilder(found.schema).size)
+        ratio = max(found.ratio, 1 / _MOST_SHRINKING) if "batch_size" in options else found.ratio
+        starts = earlier.starts if earlier else ()
+        versions = self.samples.cut(ratio, room, options["shuffle"], starts) if len(self.samples) else []
+        resizer, casts, meant = changes.resizer, changes.casts, changes.conformer.meaning.notes
+        made = {
+            "split": self.name,
+            "casts": casts.rules,
+            "resize": resizer.recorded,
+            "classes": meant.get("classes"),
+        }
+        metadata = {name: note for name, note in source.metadata.items() if name != "classes"} | {
+            name: note for name, note in made.items() if note
+        }
+        if self.base and fingerprint(self.base.metadata.get("casts", {})) != fingerprint(casts.rules):
+            raise ConfigError(
+                f"{self.url} has other casts or scales ({self.base.metadata.get('casts')}). "
+                "Append with the same --cast, or write a new dataset."
+            )
+        if self.base:
+            resizer.check_append(self.base, self.url)
+        shared = fingerprint(
+            options,
+            found.content,
+            found.schema.root.to_json(),
+            metadata,
+            source.learned,
+            *layout_of(self.base),
+            *self._counted,
+        )
+        if earlier and changes.conformer.has_work and "kinds" in meant:
+            # The jobs that an earlier release has done did not ask which way up their photos were annotated.
+            for column in columns_of_kind(changes.conformer.meaning.kinds, "photo"):
+                if earlier.metadata.get("kinds", {column: str(UNSETTLED)}).get(column) == str(UNSETTLED):
+                    meant["kinds"][column] = str(UNSETTLED)
+        metadata |= (
+            meant | notes
+        )  # only now, so that the jobs of a release that had no kinds keep their names
+        if len(options["split"] or ()) > 1:
+            metadata[SHARES] = options["split"]
+        self.plan = UploadPlan(
+            identity=self.identity,
+            options=options,
+            mode=self._mode,
+            mirrors=len(self.stores) - 1,
+            schema=found.schema,
+            shard_size=shard_size,
+            starts=list(self.samples.starts),
+            jobs=[fingerprint(shared, shard_size, version) for version in versions],
+            ragged=list(source.ragged),
+            metadata=metadata,
+            broken=broken,
+            planned_on=version_of(self.index),
+            replaced=self._replaced,
+        )
+
+    def confirm_finished(self, encoder: SampleEncoder, workforce: Workforce) -> None:
+        """Where only a few samples said that the upload is finished, make all of them, and compare."""
+        if not (self.finished and self.found.content and self.index):
+            return
+        runner = JobRunner({self.name: encoder}, {self.name: replace(self.sink, stores=())})
+        recorded = self.index.metadata.get(CHECKSUMS, {}).get(self.identity)
+        numbers, receipts = range(len(self.plan.jobs)), []
+        with (
+            workforce.bar("Checking", len(self.samples)) as bar,
+            closing(workforce.run(runner, self.tasks(numbers, workforce.workers), len(numbers))) as results,
+        ):
+            for job in results:
+                receipts.append(job.receipt)
+                bar.update(job.samples)
+        # Release 0.2 recorded no checksum, but the same samples give the same shards.
+        headers = {shard.header_hash for receipt in receipts for shard in receipt.shards}
+        checksum, stored = total_checksum(receipts), {shard.header_hash for shard in self.index.all_shards}
+        if checksum != recorded if recorded else not headers <= stored:
+            self.identity = self.plan.identity = fingerprint(self.identity, checksum)
+            self.finished = holds(self.index, self.identity)
+
+    def keep_to(self, samples: SplitSamples, replaced: list[int]) -> None:
+        """Write only those samples, since the others are stored. `cut` must follow."""
+        if passed := len(self.samples) - len(samples):
+            self.notes.append(f"{passed:,} sample(s) for {self.url} are stored already, and are passed over.")
+        if self.found.content:  # a checksum of these alone must not be taken for one of all
+            self.identity = fingerprint(self.identity, version_of(self.index))
+        self.samples, self._replaced, self.finished = samples, replaced, not len(samples)
+
+    def _refuse_other_options(self, earlier: UploadPlan, options: Mapping[str, Any]) -> None:
+        abandoned = earlier.lost or holds(self.index, earlier.identity)
+        if self._mode != "overwrite" and not abandoned:
+            name = next(
+                name
+                for name in {**options, **earlier.options}
+                if options.get(name) != earlier.options.get(name)
+            )
+            raise ConfigError(
+                f"The unfinished upload in {self.url} began with {name}={earlier.options.get(name)!r}, not "
+                f"{options.get(name)!r}. If it is still running, wait for it. If not, use the same options "
+                f"to finish it; to start over, add --overwrite or delete its {FOLDER} folder."
+            )
+
+    def resume(self, skip: bool) -> None:
+        """Take over what earlier runs finished."""
+        if self.finished:
+            check_mirrored(self.stores, self.index)
+            return
+        if self._mode == "create" and self.index and "uploads" in self.index.metadata:
+            raise DatasetExistsError(
+                f"{self.url} already holds a dataset, and the source or the options have changed since it "
+                "was written. Replace it (--overwrite, mode='overwrite'), add to it (--append, "
+                "mode='append'), or choose another place."
+            )
+        self._transaction.check_writable()
+        for mirror in () if self._mode == "overwrite" else self.stores[1:]:
+            theirs = current_index(mirror)
+            if theirs not in (None, self.base) and not holds(theirs, self.plan.identity):
+                raise occupied(mirror)
+        found = self.journal.load_receipts() if self._earlier else {}
+        usable = {
+            job: found[job] for job in self.plan.jobs if job in found and (skip or not found[job].skipped)
+        }
+        stored = self.journal.still_stored(usable)
+        self._kept = {job: {shard.stored.name for shard in receipt.shards} for job, receipt in stored.items()}
+        # A job whose source may have changed is done again, and stores only the shards that differ.
+        self.receipts = {
+            job: stored[job]
+            for number, job in enumerate(self.plan.jobs)
+            if job in stored and stored[job].witness in (None, self._witness(number))
+        }
+        self._redone = [receipt for job, receipt in found.items() if job not in self.receipts]
+        if self._earlier and self._earlier.identity != self.plan.identity:
+            self.notes.append(f"The source or options of {self.url} have changed; what they touch is redone.")
+        if self.receipts:
+            kept = sum(len(receipt.shards) for receipt in self.receipts.values())
+            self.notes.append(f"Resuming {self.url}: {kept:,} finished shard(s) are kept.")
+
+    def _witness(self, number: int) -> str | None:
+        if not self.found.content:
+            return None
+        return fingerprint(
+            self.samples.witness(number), self._transform and code_of(self._transform.function)
+        )
+
+    def add(self, job: str, receipt: Receipt) -> int:
+        """Note a finished job. Gives the number of files that it wrote."""
+        self.receipts[job] = receipt
+        return sum(shard.stored.name not in self._kept.get(job, ()) for shard in receipt.shards)
+
+    def pending(self, part: tuple[int, int]) -> list[int]:
+        jobs = [] if self.finished else self.plan.jobs
+        ours = (n for n in range(len(jobs)) if self.samples.part_of(n, part[1]) == part[0])
+        return [n for n in ours if jobs[n] not in self.receipts]
+
+    def begin(self, in_parts: bool) -> None:
+        """Put the plan in the journal."""
+        self.plan.in_parts = in_parts
+        if not self.finished and (on_file := self.journal.load_plan()) != self.plan:
+            self._refuse_to_drop_parts(on_file)
+            self.journal.save_plan(self.plan)
+
+    def _refuse_to_drop_parts(self, other: UploadPlan | None) -> None:
+        """Without its plan, their `merge` would find nothing to do. A job in common shows one source."""
+        if other is None or other.lost or not other.in_parts or self._mode == "overwrite":
+            return
+        unrelated = other.identity != self.plan.identity and set(other.jobs).isdisjoint(self.plan.jobs)
+        replacing = other.mode == "overwrite" and self.index is not None
+        if replacing or (unrelated and not holds(self.index, other.identity)):
+            raise ConfigError(
+                f"{self.url} holds the parts of another upload, or of this one before all of its files "
+                f"changed. Publish them first with `streamkit merge`, or delete its {FOLDER} folder."
+            )
+
+    def check_plan_on_file(self) -> None:
+        """A part is done only if `merge` will find its plan, which a rival may have replaced."""
+        on_file, identity = self.journal.load_plan(), self.plan.identity
+        waiting = on_file is not None and (on_file.identity, on_file.mode) == (identity, self._mode)
+        if not waiting and not self.finished and not holds(current_index(self.stores[0]), identity):
+            raise StoreError(
+                f"Another upload to {self.url} has replaced the plan of this one. Let it finish, and then "
+                "run these parts again."
+            )
+
+    def tasks(self, numbers: Sequence[int], workers: int) -> Iterator[Task]:
+        first = len(self.base.shards) if self.base else 0
+        jobs = {
+            n: Job(
+                self.name,
+                self.plan.jobs[n],
+                first + n,
+                witness=self._witness(n),
+                kept=self._kept.get(self.plan.jobs[n], ()),
+            )
+            for n in numbers
+        }
+        return self.samples.tasks(jobs, workers)
+
+    @property
+    def unpublished(self) -> bool:
+        """Whether there is an index to write, or a journal that an earlier run did not get to remove."""
+        return not self.finished or bool(self._earlier and holds(self.index, self._earlier.identity))
+
+    def completed(self) -> CompletedUpload | None:
+        """None if the dataset held all of its samples, and it has no journal."""
+        plan = self._earlier if self.finished and self._earlier and self.unpublished else self.plan
+        if self.finished and not holds(self.index, plan.identity):
+            return None
+        return CompletedUpload(self.name, self._transaction, plan, self.receipts, self._redone)

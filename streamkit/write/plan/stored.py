@@ -1,0 +1,92 @@
+"""What a dataset holds already, by key, for an append to compare its samples with."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from xxhash import xxh3_64_intdigest
+
+from streamkit.catalog.file import CatalogFile, stacked
+from streamkit.catalog.keys import hash_values
+from streamkit.catalog.ledger import Ledger
+from streamkit.catalog.scan import scan
+from streamkit.mds.index import Index
+from streamkit.mds.schema import Schema
+from streamkit.mds.stored import shards_at_once, stored_header, stored_samples
+from streamkit.order.hashing import Hashes, Ints
+from streamkit.stores import Store
+from streamkit.threads import threaded
+from streamkit.write.commit.revision import by_shard
+from streamkit.write.encode.samples import sample_digest
+from streamkit.write.encode.sink import assembled
+from streamkit.write.encode.transform import ROW_MARK
+from streamkit.write.plan.survey import Survey
+
+
+class Overlap(NamedTuple):
+    """How some surveyed samples stand to a dataset."""
+
+    #: The source's indices that gave a sample which is not stored, and those of them whose key is.
+    new: Ints
+    conflicting: Ints
+    #: The keys that are stored with other content.
+    conflicts: Hashes
+
+
+class StoredSamples:
+    """The keys of one dataset. Without a catalog, they cost a pass over its shards."""
+
+    def __init__(self, store: Store, index: Index) -> None:
+        self.store, self.index = store, index
+        if index.catalog:
+            catalog = CatalogFile.fetch(store, index)
+            tables = [catalog.read(["key"] if "key" in catalog.schema.names else [])]
+        else:
+            tables = [stacked([rows], ["key"]) for rows in scan(store, index)]
+        #: Each sample's key, and its hash.
+        self.names: pa.ChunkedArray = stacked(tables, ["key"])["key"]
+        self.keys = hash_values(self.names)
+        self.deleted_keys = Ledger.fetch(store, index).deleted_values("key")
+
+    def batch_keys(self) -> Hashes:
+        """Of the samples that began a batch whose rows got made-up keys."""
+        names, mark = self.names.cast(pa.string()), f"{ROW_MARK}0"
+        return hash_values(pc.utf8_slice_codeunits(names.filter(pc.ends_with(names, mark)), 0, -len(mark)))
+
+    def after_highest_number(self) -> int:
+        """Where made-up keys are sure to be free. Skipped samples leave gaps, so the size alone is not."""
+        found = pc.extract_regex(
+            self.names.cast(pa.string()), r"^(?P<number>\d{1,15})(?:\+\d+)?$"
+        ).drop_null()
+        return int(pc.max(pc.struct_field(found, 0).cast(pa.int64())).as_py()) + 1 if len(found) else 0
+
+    def overlap(self, found: Survey, schema: Schema) -> Overlap:
+        """`schema` has the columns that are compared."""
+        rows = np.flatnonzero(np.isin(self.keys, found.keys))
+        shards = by_shard(self.index, rows)
+        parts = threaded(
+            lambda n: list(self._digests(n, shards[n], schema)), shards, shards_at_once(self.index.shards)
+        )
+        digests = np.fromiter((digest for part in parts for digest in part), np.uint64, len(rows))
+        is_new = ~np.isin(found.digests, digests) & (found.digests != 0)
+        conflicts = is_new & np.isin(found.keys, self.keys[rows])
+        return Overlap(
+            *map(np.unique, (found.indices[is_new], found.indices[conflicts], found.keys[conflicts]))
+        )
+
+    def _digests(self, number: int, rows: dict[int, int], schema: Schema) -> Iterator[int]:
+        shard, layers = self.index.shards[number], self.index.layers_for(schema.root)
+        if shard.header_hash and layers[-1].index is self.index and schema == self.index.schema:
+            header = stored_header(self.store, shard)
+            assert header.checksums is not None and header.nulls is not None
+            return (sample_digest(header.checksums[row], header.nulls.get(row)) for row in rows)
+        compared = {field.name for field in schema.root.walk()}
+        return (
+            sample_digest(
+                xxh3_64_intdigest(assembled(schema, cells, ()).data), [n for n in nulls if n in compared]
+            )
+            for row, (cells, nulls) in enumerate(stored_samples(self.store, layers, number))
+            if row in rows
+        )

@@ -1,0 +1,98 @@
+"""A pass over some of a source's samples that stores nothing, and tells their keys and their contents."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from streamkit.catalog.keys import hash_texts
+from streamkit.order.hashing import Hashes, Ints
+from streamkit.sources.base import Skip, Source, own_key
+from streamkit.sources.chunks import Chunk, ChunkedSource, ChunkReader, row_key
+from streamkit.write.encode.samples import SampleEncoder, SampleMaker, sample_digest
+from streamkit.write.encode.sink import Receipt
+from streamkit.write.plan.workforce import Workforce
+
+_AT_ONCE = 256
+
+
+class Survey(NamedTuple):
+    """For each sample that was made: the index that it was made from, its key's hash, and its digest."""
+
+    indices: Ints
+    keys: Hashes
+    digests: Hashes
+
+
+class _Stretch(NamedTuple):
+    """Some indices, with their addresses and keys; or with their chunk, and their rows in it."""
+
+    indices: Ints
+    addresses: Any
+    keys: Sequence[str] = ()
+    chunk: Chunk | None = None
+
+
+@dataclass
+class _Surveyor:
+    maker: SampleMaker
+    encoder: SampleEncoder | None
+
+    @property
+    def reader(self) -> SampleMaker:
+        return self.maker
+
+    def finish(self, task: _Stretch) -> Iterator[Survey]:
+        addresses, keys = task.addresses, task.keys
+        if task.chunk and isinstance(self.maker.reader, ChunkReader):
+            addresses = list(self.maker.reader.rows_of(task.chunk, addresses))
+        places, found, digests = [], [], []
+        for made in self.maker.make(addresses, keys or [row_key(name, row) for name, row, _ in addresses]):
+            for sample in self.encoder.each(addresses, [made], Receipt()) if self.encoder else ():
+                digests.append(
+                    0
+                    if isinstance(sample, Skip)
+                    else sample_digest(xxh3_64_intdigest(sample.data), sample.nulls)
+                )
+            places.append(made.place)
+            found.append(own_key(made.sample) or made.key)
+        yield Survey(task.indices[places], hash_texts(found), np.array(digests, np.uint64))
+
+
+def survey(
+    source: Source, indices: Ints, maker: SampleMaker, encoder: SampleEncoder | None, workforce: Workforce
+) -> Survey:
+    """By ascending index.
+
+    There are digests only with an `encoder`, and 0 is that of a sample that is skipped.
+    """
+    if maker.transform and maker.transform.batch_size:  # so that each row is known by what it was made from
+        maker = replace(maker, transform=replace(maker.transform, batch_size=1))
+    found = [Survey(np.zeros(0, np.int64), np.zeros(0, np.uint64), np.zeros(0, np.uint64))]
+    tasks, count = _stretches(source, indices), -(-len(indices) // _AT_ONCE)
+    results = workforce.run(_Surveyor(maker, encoder), tasks, count)
+    with closing(results), workforce.bar("Checking", len(indices)) as bar:
+        for part in results:
+            found.append(part)
+            bar.update(len(np.unique(part.indices)))
+    whole = Survey(*map(np.concatenate, zip(*found, strict=True)))
+    order = np.argsort(whole.indices, kind="stable")
+    return Survey(whole.indices[order], whole.keys[order], whole.digests[order] if encoder else whole.digests)
+
+
+def _stretches(source: Source, indices: Ints) -> Iterator[_Stretch]:
+    if not isinstance(source, ChunkedSource):
+        if source.places is not None:
+            indices = indices[np.argsort(source.places[indices], kind="stable")]
+        for own in np.split(indices, range(_AT_ONCE, len(indices), _AT_ONCE)) if len(indices) else ():
+            yield _Stretch(own, source.addresses(own.tolist()), list(map(source.key, own.tolist())))
+        return
+    by_chunk = np.split(indices, np.searchsorted(indices, source.starts[1:-1]))
+    for chunk, start, own in zip(source.chunks, source.starts, by_chunk, strict=False):
+        if len(own) and source.is_private:
+            yield _Stretch(own, list(source.reader.rows_of(chunk, own - start)))
+        elif len(own):
+            yield _Stretch(own, own - start, (), chunk)
