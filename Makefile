@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 # More arguments for pytest, as in `make test ARGS="-k resume"`.
 ARGS ?=
 
-.PHONY: demo test test-frameworks soak lint bench bench-s3 bench-tfrecords bench-parquet-epoch
+.PHONY: demo test test-frameworks soak lint bench bench-s3 bench-tfrecords bench-parquet-epoch bench-tokenising
 
 demo: $(VENV)/.core
 	$(BIN)/streamkit demo
@@ -30,7 +30,7 @@ lint: $(VENV)/.dev
 # The peers' own pins keep them out of the main environment.
 bench: $(VENV)-bench/.bench
 	$(VENV)-bench/bin/python -m benchmarks $(ARGS)
-	$(if $(ARGS),,$(MAKE) bench-s3 bench-tfrecords bench-parquet-epoch)
+	$(if $(ARGS),,$(MAKE) bench-s3 bench-tfrecords bench-parquet-epoch bench-tokenising)
 
 # s3fs and the peers want different versions of botocore.
 bench-s3: $(VENV)/.dev
@@ -41,6 +41,9 @@ bench-tfrecords: $(VENV)-frameworks/.frameworks
 
 bench-parquet-epoch: $(VENV)-frameworks/.frameworks
 	$(VENV)-frameworks/bin/python -m benchmarks parquet_epoch --no-peers $(ARGS)
+
+bench-tokenising: $(VENV)-frameworks/.frameworks
+	$(VENV)-frameworks/bin/python -m benchmarks tokenising --no-peers $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

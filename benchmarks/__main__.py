@@ -26,10 +26,11 @@ MEASURES = (
     "conversion",
     "parquet",
     "catalog",
+    "changes",
     "scan",
 )
 #: These run in the tests' environments, through targets of their own in the Makefile.
-ELSEWHERE = ("s3", "tfrecords", "parquet_epoch")
+ELSEWHERE = ("s3", "tfrecords", "parquet_epoch", "tokenising")
 
 
 def main() -> None:

@@ -129,6 +129,18 @@ def check_a_checkpoint_resumes_with_another_batch_size():
     assert len(model.layers) == 2
 
 
+def check_a_checkpoint_resumes_after_an_append():
+    model, loader, first = new_model(), new_loader(), order(1)
+    save = after_steps(5, lambda: model.save_weights("five.weights.h5"))
+    fit(model, loader, StreamingCallback(loader), save, epochs=1)
+    with sk.MDSWriter("data", mode="append") as writer:
+        for number in range(SAMPLES, 60):
+            writer.write({"x": np.float32([number]), "y": np.float32([0])})
+    model, loader = new_model(), new_loader()
+    fit(model, loader, StreamingCallback(loader, "five.weights.h5"), epochs=2)
+    assert seen(model)[:SAMPLES] == first and sorted(seen(model)[SAMPLES:]) == list(range(60))
+
+
 def check_keras_epochs_may_be_shorter_than_the_data():
     model, loader = new_model(), new_loader()
     saving = keras.callbacks.ModelCheckpoint("{epoch}.weights.h5", save_weights_only=True)

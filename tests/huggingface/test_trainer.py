@@ -1,6 +1,7 @@
 import shutil
 
 import pytest
+import torch
 
 import streamkit as sk
 from tests.huggingface.ranks import run
@@ -214,3 +215,12 @@ def test_a_collator_that_masks_at_random_resumes_exactly(language_models):
 
 def test_a_seq2seq_trainer_generates_a_row_for_each_sample(language_models):
     assert all(rank["generated"] == (13, [str(i) for i in range(13)]) for rank in language_models)
+
+
+def test_a_checkpoint_resumes_after_an_append(texts, folder, two, tmp_path):
+    grown = shutil.copytree(texts(COUNT), tmp_path / "grown")
+    with sk.MDSWriter(grown, mode="append") as writer:
+        for i in range(COUNT, 130):
+            writer.write({"key": f"text {i}", "id": i, "tokens": torch.full((2,), i)})
+    resumed = train(str(grown), folder, 2, resumed=RUN | {"resume": str(folder / "checkpoint-7")})["resumed"]
+    assert steps(resumed, 1) == steps(two["resumed"], 1) and samples(resumed, 2) == list(range(130))

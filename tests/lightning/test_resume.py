@@ -392,3 +392,16 @@ def test_swapping_the_datamodule_within_an_epoch_starts_it_again_and_says_so(row
     with pytest.warns(sk.StreamkitWarning, match="epoch 1 had used"):
         assert ids(fit(data(rows), "all/batch-2").seen) == ids(whole.seen)[SAMPLES:]
     assert ids(fit(data(rows), "all/epoch-end", max_steps=1000).seen) == ids(whole.seen)[2 * SAMPLES :]
+
+
+@pytest.mark.parametrize("checkpoint", ["batch-2", "epoch-end"])
+def test_a_checkpoint_resumes_after_an_append(tmp_path, checkpoint):
+    rows, saver = write_splits(tmp_path / "rows", SAMPLES), SaveEverywhere()
+    whole = fit(data(rows), callbacks=[saver], max_epochs=2)
+    with sk.MDSWriter(f"{rows}/train", mode="append") as writer:
+        for number in range(SAMPLES, 70):
+            writer.write({"id": number, "x": torch.zeros(4)})
+    resumed = fit(data(rows), f"all/{checkpoint}", max_epochs=3)
+    rest = only(whole.seen[saver.saved[checkpoint] :], "train")
+    assert [line["x"] for line in only(resumed.seen, "train", 1)] == [line["x"] for line in rest]
+    assert sorted(ids(resumed.seen, epoch=2)) == list(range(70))
