@@ -92,7 +92,7 @@ def split_over_time(
     for codes in (everyone.groups, everyone.keys):
         if codes is not None and len(corrected):
             both = np.concatenate([places, corrected])
-            parts[corrected] = parts[both[_firsts(codes[both])[len(places) :]]]
+            parts[corrected] = parts[both[firsts_of(codes[both])[len(places) :]]]
     return parts
 
 
@@ -104,7 +104,7 @@ def _leaders(line: Line, count: int, streams: Ints) -> Ints:
     own = leaders = np.arange(len(streams))
     for codes in (line.groups, line.keys):
         if codes is not None:
-            firsts = _firsts(codes)
+            firsts = firsts_of(codes)
             leaders = np.where((firsts < own) & (own >= count), firsts, leaders)
     if ((leaders >= count) & (streams[leaders] != streams)).any():
         raise ConfigError(
@@ -136,7 +136,7 @@ def _parts_at(shares: Sequence[float], turns: Ints) -> Codes:
     return parts
 
 
-def _firsts(codes: Codes) -> Ints:
+def firsts_of(codes: Codes) -> Ints:
     """For each sample, the first that has its code."""
     firsts = np.full(int(codes.max(initial=0)) + 1, len(codes))
     np.minimum.at(firsts, codes, np.arange(len(codes)))
@@ -151,14 +151,14 @@ def _roots(parents: Ints) -> Ints:
 
 def by_first_appearance(codes: Codes) -> Codes:
     """The same groups, numbered from 0 in the order in which they come."""
-    firsts = _firsts(codes)
+    firsts = firsts_of(codes)
     numbers: Codes = (np.cumsum(firsts == np.arange(len(codes))) - 1)[firsts]
     return numbers
 
 
 def joined(groups: Codes, keys: Codes) -> Codes:
     """The groups, with any that share a key made one."""
-    labels, firsts = np.arange(int(groups.max()) + 1), _firsts(keys)
+    labels, firsts = np.arange(int(groups.max()) + 1), firsts_of(keys)
     while not np.array_equal(ours := labels[groups], theirs := labels[groups[firsts]]):
         np.minimum.at(labels, np.maximum(ours, theirs), np.minimum(ours, theirs))
         labels = _roots(labels)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from streamkit.errors import ConfigError
-from streamkit.order.arrivals import Arrivals, Line, joined, split_over_time
+from streamkit.order.arrivals import Arrivals, Line, firsts_of, joined, split_over_time
 from streamkit.order.hashing import Hashes, Ints
 from streamkit.order.mixing import apportion
 from streamkit.order.splitting import split
@@ -131,11 +131,13 @@ def _key_codes(view: Description, formers: dict[int, Former], by_key: bool) -> C
             former.append(_or_own(None if keys is None else one.hashes("key", ""), one.arrivals, number))
     hashes = np.concatenate([*live, *former])
     ordered = np.sort(hashes)
-    if not (ordered[1:] == ordered[:-1]).any():
+    if not len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
         return None
-    import pyarrow as pa
-
-    codes = coded(pa.chunked_array([hashes]))[0]
+    # Keys seldom repeat, so only those that do are looked up. Each gets the place where it first came.
+    codes, repeated = np.arange(len(hashes)), np.unique(repeated)
+    found = np.searchsorted(repeated, hashes).clip(max=len(repeated) - 1)
+    places = np.flatnonzero(repeated[found] == hashes)
+    codes[places] = places[firsts_of(found[places])]
     return np.concatenate([view.listed(codes[: view.size]), codes[view.size :]])
 
 

@@ -1,6 +1,8 @@
 """Storing a column in a smaller type, never with a loss that goes unsaid."""
 
+from array import array as Array
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -108,6 +110,20 @@ class Casts:
             if column in self.rules and (array := _castable(value)) is not None and _is_dense(array)
         }
         return with_columns(sample, cast)
+
+    def apply_all(self, samples: Sequence[Any], errors: dict[str, float]) -> list[Any]:
+        """The same, but many times faster for lists of tokens. Its errors name no sample."""
+        others = dict(self.rules)
+        for column, (kind, scale) in self.rules.items() if samples else ():
+            with suppress(TypeError, LookupError):  # it has other values, or is nested
+                if kind in _RANGES and scale == 1 and all(type(sample[column]) is list for sample in samples):
+                    code = np.dtype(kind).char  # `array` refuses floats and overflows, where numpy would not
+                    samples = [
+                        {**one, column: np.frombuffer(Array(code, one[column]), kind)} for one in samples
+                    ]
+                    del others[column]
+        rest = Casts(others)
+        return [rest.apply(sample, "", errors) for sample in samples] if others else list(samples)
 
     def _cast(self, column: str, value: Any, label: str, errors: dict[str, float]) -> Any:
         (kind, scale), values = self.rules[column], _numbers(value)

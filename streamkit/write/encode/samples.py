@@ -36,6 +36,12 @@ class Changes:
             self.resizer.apply(self.conformer.apply(sample, label), label), label, rounding
         )
 
+    def apply_all(self, samples: Sequence[Any], rounding: dict[str, float]) -> list[Any]:
+        """The same, with errors that name no sample."""
+        if self.conformer.has_work or self.resizer.rules:
+            samples = [self.resizer.apply(self.conformer.apply(single([one]), ""), "") for one in samples]
+        return self.casts.apply_all(samples, rounding)
+
 
 def sample_digest(checksum: int, nulls: Sequence[str] | None) -> int:
     """Equal for samples that are stored alike. The `checksum` of their bytes does not tell None from 0."""
@@ -95,7 +101,7 @@ class SampleEncoder:
         rows = list(batch.rows)
         made = list(self.maker.make(rows, (row_key(name, row) for name, row, _ in rows)))
         with suppress(Exception):
-            samples = [self._changed(one.sample, "", receipt) if changes else one.sample for one in made]
+            samples = changes.apply_all([one.sample for one in made], receipt.rounding)
             encoded, shapes = encode_rows(self.schema, samples)
             merge_shapes(receipt.shapes, shapes)
             return encoded

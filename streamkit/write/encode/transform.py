@@ -95,6 +95,8 @@ def rows_in(result: Any) -> Iterator[dict[str, Any]]:
 
 def _as_read(value: Any) -> Any:
     """A source's sample as a reader of the dataset would get it."""
+    if type(value) in (str, int, float):
+        return value
     if isinstance(value, ImageFile):
         return image_or_array(value.data, turn=True)
     if isinstance(value, JsonValue):

@@ -31,6 +31,8 @@ class SplitSamples(ABC):
     weight: float
     #: A mark of where each job starts, if a later run should cut there again.
     starts: Sequence[int] = ()
+    #: Whether its jobs take so long that workers should have equal numbers of them.
+    is_slow = False
 
     @abstractmethod
     def __len__(self) -> int: ...

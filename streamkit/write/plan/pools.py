@@ -239,7 +239,8 @@ class PooledSamples(SplitSamples):
         versions, self._jobs = [], []
         for own in np.split(numbers[np.argsort(hands, kind="stable")], np.cumsum(np.bincount(hands))[:-1]):
             rows, size = sum(self._counts[n] for n in own), self._weight_of(own.tolist()) * ratio
-            jobs = min(rows, math.ceil(size / (room * _FILL)))
+            jobs = math.ceil(size / (room * _FILL))
+            jobs = min(rows, jobs + (-jobs % _MOST_SHARERS if self.is_slow and jobs > 2 else 0))
             pool = Pool([self._chunks[n] for n in own], self._share, rows, size, jobs, shuffle)
             self._jobs += [(pool, place, rows) for place, rows in enumerate(pool.job_sizes())]
             version = text_hash(self._version_of(pool.chunks).hex())

@@ -78,7 +78,8 @@ class SplitUpload:
             earlier = None
         shard_size = options["shard_size"] or (earlier.shard_size if earlier else shard_size_for(self.size))
         room = max(1, shard_size - ShardBuilder(found.schema).size)
-        ratio = max(found.ratio, 1 / _MOST_SHRINKING) if "batch_size" in options else found.ratio
+        self.samples.is_slow = is_batched = "batch_size" in options
+        ratio = max(found.ratio, 1 / _MOST_SHRINKING) if is_batched else found.ratio
         starts = earlier.starts if earlier else ()
         versions = self.samples.cut(ratio, room, options["shuffle"], starts) if len(self.samples) else []
         resizer, casts, meant = changes.resizer, changes.casts, changes.conformer.meaning.notes
