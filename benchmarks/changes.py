@@ -21,7 +21,7 @@ def shard_bytes_moved(options: Options, change: str, shards: int) -> int:
     with sk.MDSWriter(folder, size_limit=PER_SHARD * 16_100, mode="overwrite") as writer:
         for n in range(shards * PER_SHARD):
             writer.write({"key": f"{n:08}", "label": 0, "data": bytes(16_000)})
-    from streamkit.stores.local import LocalStore
+    from streamkit.stores.backends.local import LocalStore
 
     def counted(method: Callable) -> Callable:
         def call(store, name, *rest, **named):

@@ -11,14 +11,14 @@ from xxhash import xxh3_64_hexdigest
 
 from streamkit import system
 from streamkit.cache.folder import CacheFolder
-from streamkit.cache.origin import Origin
+from streamkit.cache.provider import Origin
 from streamkit.errors import NotFoundError
 from streamkit.mds.hashes import OWN_HASH
 from streamkit.mds.index import catalog_file
 from streamkit.mds.shard import FileInfo
 from streamkit.mds.stored import unusable_catalog
 from streamkit.stores import Store, with_retries
-from streamkit.stores.base import Buffer
+from streamkit.stores.store import Buffer
 from streamkit.units import MB
 
 _KEPT = "catalogs"

@@ -26,7 +26,7 @@ from streamkit.cache import descriptors, leases, limits
 from streamkit.cache.waiting import attempts
 from streamkit.errors import CacheError, ConfigError, StreamkitError
 from streamkit.stores import Location
-from streamkit.stores.transfer import FileTarget
+from streamkit.stores.transfer.request import FileTarget
 from streamkit.stores.urls import is_url, refuse_mistyped_url
 from streamkit.threads import Cancelled, cancellation
 from streamkit.units import GB, format_size

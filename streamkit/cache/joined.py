@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from streamkit.cache.folder import CacheFolder
-from streamkit.cache.origin import Origin
+from streamkit.cache.provider import Origin
 from streamkit.cache.ranges import RangeReader
-from streamkit.cache.shards import RawSample, ShardReader
+from streamkit.cache.reader import RawSample, ShardReader
 from streamkit.mds.decoder import Decoder
 from streamkit.mds.index import Layer
 from streamkit.mds.shard import ShardInfo

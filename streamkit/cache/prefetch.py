@@ -14,11 +14,11 @@ import numpy as np
 
 from streamkit import system
 from streamkit.cache import descriptors, leases, sizing
-from streamkit.cache.shards import ShardReader
+from streamkit.cache.reader import ShardReader
 from streamkit.open_files import most_downloads
 from streamkit.order.hashing import Ints
 from streamkit.order.sequence import Order, Visits
-from streamkit.stores.download import RANGE_SIZE
+from streamkit.stores.transfer.download import RANGE_SIZE
 from streamkit.threads import Cancellation, Cancelled
 from streamkit.units import MB
 

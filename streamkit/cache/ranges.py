@@ -15,12 +15,12 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from streamkit.cache.files import read_exactly
-from streamkit.cache.shards import RawSample, ShardReader
+from streamkit.cache.reader import RawSample, ShardReader
 from streamkit.errors import DataError, StoreError
 from streamkit.mds.shard import Header, read_header
 from streamkit.open_files import most_downloads
 from streamkit.order.hashing import Ints
-from streamkit.stores.transfer import FileTarget, MemoryTarget, Transfer
+from streamkit.stores.transfer.request import FileTarget, MemoryTarget, Transfer
 from streamkit.threads import cancellation, interruptibly, threaded
 from streamkit.units import KB, MB
 

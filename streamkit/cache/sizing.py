@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streamkit.cache.shards import ShardReader
+from streamkit.cache.reader import ShardReader
 from streamkit.errors import ConfigError
 from streamkit.order.hashing import Ints
 from streamkit.order.sequence import Order

@@ -21,7 +21,7 @@ from streamkit.mds.schema import Shapes
 from streamkit.mds.shard import FileInfo
 from streamkit.mds.stored import read_catalog_file, unusable_catalog
 from streamkit.stores import Store
-from streamkit.stores.base import Buffer
+from streamkit.stores.store import Buffer
 from streamkit.units import MB
 
 _GROUP_ROWS, _GROUP_BYTES = 1 << 17, 8 * MB

@@ -12,7 +12,7 @@ from streamkit.media.files import ImageFile, file_of, untagged
 from streamkit.media.orientation import orientation_of
 from streamkit.media.size import image_size
 from streamkit.quoting import flag
-from streamkit.stores.base import Buffer
+from streamkit.stores.store import Buffer
 
 #: Width and height.
 Size = tuple[int, int]

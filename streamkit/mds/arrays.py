@@ -24,7 +24,7 @@ from streamkit.mds.codec import (
     describe,
     expect,
 )
-from streamkit.stores.base import Buffer
+from streamkit.stores.store import Buffer
 
 # MDS tags a dtype with its width in bits, plus 0 if unsigned, 1 if signed and 2 if floating.
 DTYPE_TAGS = {

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streamkit.stores.base import Buffer
+from streamkit.stores.store import Buffer
 
 Shape = tuple[int, ...]
 

@@ -18,7 +18,7 @@ from streamkit.mds.codec import Codec, Encoded, EncodeError
 from streamkit.mds.images import DecodedForm
 from streamkit.mds.kinds import PHOTO, Kind
 from streamkit.media.files import ImageFile, is_jpeg
-from streamkit.stores.base import Buffer
+from streamkit.stores.store import Buffer
 
 MAX_DEPTH = 32
 _TAG = "$type"

@@ -6,7 +6,7 @@ import cramjam
 import numpy as np
 
 from streamkit.errors import ConfigError
-from streamkit.stores.base import Buffer
+from streamkit.stores.store import Buffer
 
 
 class _Family(NamedTuple):

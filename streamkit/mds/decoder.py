@@ -10,7 +10,7 @@ from streamkit.mds.images import ImageForm
 from streamkit.mds.kinds import PHOTO, Kinds
 from streamkit.mds.schema import Field, Key, Schema
 from streamkit.media.errors import ImageError
-from streamkit.stores.base import Buffer
+from streamkit.stores.store import Buffer
 
 #: A value of `decode_images`: one form for all images, or one for each column that is named.
 ImageForms = ImageForm | Mapping[Any, ImageForm]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 import xxhash
 
 from streamkit.errors import ConfigError
-from streamkit.stores.base import Buffer
+from streamkit.stores.store import Buffer
 
 OWN_HASH = "xxh3_64"
 

@@ -21,7 +21,7 @@ from streamkit.media.files import (
     lossless,
     source_file,
 )
-from streamkit.stores.base import Buffer
+from streamkit.stores.store import Buffer
 
 ImageForm = Literal["pil", "tensor", "mask", "bytes"]
 #: What a codec can give. A "file" is an `ImageFile`, for a sample that will be written again.

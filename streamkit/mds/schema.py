@@ -14,7 +14,7 @@ from streamkit.mds.codec import Codec, Encoded, EncodeError, Shape
 from streamkit.mds.columns import MAX_DEPTH, ColumnType, JsonValue, codec_for, infer_type, is_plain
 from streamkit.mds.text import check_pickle
 from streamkit.media.files import ImageFile
-from streamkit.stores.base import Buffer
+from streamkit.stores.store import Buffer
 
 Key = str | int
 #: By field name: the one stored shape of a numeric column, or None where samples differ or hold None.

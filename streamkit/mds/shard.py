@@ -20,7 +20,7 @@ from xxhash import xxh3_64_intdigest
 from streamkit.mds.compression import compress, decompress
 from streamkit.mds.hashes import OWN_HASH, best_hash, digest
 from streamkit.mds.schema import EncodedSample, Field, Schema, Shapes, merge_shapes
-from streamkit.stores.base import Buffer
+from streamkit.stores.store import Buffer
 
 FORMAT_VERSION = 1
 MAX_SHARD_BYTES = (1 << 32) - 1  # offsets are 32 bits wide

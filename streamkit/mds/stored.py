@@ -9,7 +9,7 @@ from streamkit.mds.decoder import Decoder
 from streamkit.mds.index import Index, Layer, damaged, find_splits, read_index, read_version
 from streamkit.mds.shard import FileInfo, Header, ShardInfo, check_samples, read_header
 from streamkit.stores import Store, with_retries
-from streamkit.stores.base import Buffer, md5_of
+from streamkit.stores.store import Buffer, md5_of
 from streamkit.threads import threaded
 from streamkit.units import MB
 

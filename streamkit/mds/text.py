@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from streamkit.mds.codec import Cells, Codec, Encoded, EncodeError, expect
-from streamkit.stores.base import Buffer
+from streamkit.stores.store import Buffer
 
 
 class BytesCodec(Codec):

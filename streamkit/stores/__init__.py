@@ -1,7 +1,7 @@
 """Bytes in and out of a place."""
 
-from streamkit.stores.base import Entry, Store
 from streamkit.stores.retry import with_retries
+from streamkit.stores.store import Entry, Store
 from streamkit.stores.urls import Location, Options, open_store
 
 __all__ = ["Entry", "Location", "Options", "Store", "open_store", "with_retries"]

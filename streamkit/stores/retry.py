@@ -14,7 +14,7 @@ from streamkit.errors import DataError, NotFoundError, StoreError, StreamkitErro
 from streamkit.threads import sleep
 
 if TYPE_CHECKING:
-    from streamkit.stores.base import Store
+    from streamkit.stores.store import Store
 
 T = TypeVar("T")
 log = logging.getLogger("streamkit")

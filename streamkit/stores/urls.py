@@ -7,12 +7,12 @@ from typing import Any
 
 from streamkit import system
 from streamkit.errors import ConfigError
-from streamkit.stores import mosaic
-from streamkit.stores.base import Store
+from streamkit.stores.backends import mosaic
+from streamkit.stores.backends.local import LocalStore
+from streamkit.stores.backends.mount import MountStore, drive_url
 from streamkit.stores.drive.address import is_link
-from streamkit.stores.local import LocalStore
-from streamkit.stores.mount import MountStore, drive_url
 from streamkit.stores.redact import redact
+from streamkit.stores.store import Store
 
 Location = str | os.PathLike[str]
 Options = Mapping[str, Any]
@@ -127,9 +127,9 @@ def open_store(location: Location, options: Options | None = None) -> Store:
 
         return DriveStore(address, chosen)
 
-    from streamkit.stores.hub import HubStore
-    from streamkit.stores.remote import RemoteStore
-    from streamkit.stores.services import AzureStore, GcsHmacStore, GcsStore, HttpStore, S3Store
+    from streamkit.stores.backends.hub import HubStore
+    from streamkit.stores.backends.remote import RemoteStore
+    from streamkit.stores.backends.services import AzureStore, GcsHmacStore, GcsStore, HttpStore, S3Store
 
     if protocol == "gs" and (keys := mosaic.gcs_hmac_keys(chosen)):
         return GcsHmacStore(address, keys | chosen, protocol)

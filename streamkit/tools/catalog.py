@@ -2,7 +2,7 @@
 
 from streamkit.cache.catalogs import keep_catalog, open_kept_catalog
 from streamkit.cache.folder import CacheFolder
-from streamkit.cache.origin import Origin
+from streamkit.cache.provider import Origin
 from streamkit.catalog.file import CatalogBuilder, CatalogFile
 from streamkit.catalog.scan import scan
 from streamkit.errors import DataError, NotFoundError, OvertakenError, StoreError

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streamkit.cache import sizing
-from streamkit.cache.origin import Origin
+from streamkit.cache.provider import Origin
 from streamkit.errors import ConfigError
 from streamkit.mds.stored import datasets_at, shards_at_once
 from streamkit.order.plan import BatchPlan

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from streamkit.cache.catalogs import keeps_catalogs, open_kept_catalog
 from streamkit.cache.folder import CacheFolder
-from streamkit.cache.origin import Origin
+from streamkit.cache.provider import Origin
 from streamkit.catalog.file import CatalogFile
 from streamkit.errors import DataError, NotFoundError
 from streamkit.mds.index import Index, no_catalog

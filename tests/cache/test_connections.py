@@ -13,10 +13,11 @@ from contextlib import ExitStack, closing, contextmanager
 import pytest
 
 import streamkit as sk
-from streamkit.stores import connections, ledger, open_store
-from streamkit.stores.connections import budget_for
-from streamkit.stores.ledger import LedgerRow
-from streamkit.stores.tuning import Round, Tuning
+from streamkit.stores import open_store
+from streamkit.stores.transfer import connections, ledger
+from streamkit.stores.transfer.connections import budget_for
+from streamkit.stores.transfer.ledger import LedgerRow
+from streamkit.stores.transfer.tuning import Round, Tuning
 from streamkit.units import MB
 from tests.support.children import PATIENCE, PATIENT, Child, wait_until
 from tests.support.http_store import http_store

@@ -15,7 +15,7 @@ import torch
 import streamkit as sk
 from streamkit.mds.index import read_index
 from streamkit.stores import open_store
-from streamkit.stores.local import LocalStore
+from streamkit.stores.backends.local import LocalStore
 from tests.support.catalogs import append_as_release_0_1, item, own_key, rows, write_items
 from tests.support.extras import need_module
 from tests.support.http_store import http_store

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 import pytest
 
 import streamkit as sk
-from streamkit.stores.local import LocalStore
+from streamkit.stores.backends.local import LocalStore
 from tests.changes.support import add_columns, delete, files_with, prune, row, sides, update
 from tests.faults.data import SOAK
 from tests.support.extras import need_module

@@ -10,7 +10,7 @@ import pytest
 
 import streamkit as sk
 from streamkit.stores import open_store
-from streamkit.stores.transfer import Transfer
+from streamkit.stores.transfer.request import Transfer
 from streamkit.units import MB
 from tests.faults import data
 from tests.faults.conftest import BUCKETS, Remote

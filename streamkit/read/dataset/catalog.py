@@ -11,7 +11,7 @@ import numpy as np
 
 from streamkit.cache.catalogs import open_catalog, open_kept_catalog
 from streamkit.cache.folder import CacheFolder
-from streamkit.cache.origin import Origin
+from streamkit.cache.provider import Origin
 from streamkit.errors import ConfigError, DataError, NotFoundError
 from streamkit.mds.classes import renumbered
 from streamkit.mds.index import no_catalog, read_index

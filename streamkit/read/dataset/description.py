@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from streamkit.cache.folder import CacheFolder
-from streamkit.cache.origin import Origin
+from streamkit.cache.provider import Origin
 from streamkit.cache.sizing import check_room
 from streamkit.errors import ConfigError
 from streamkit.mds.classes import Classes, joined

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from streamkit.cache.origin import Origin
+from streamkit.cache.provider import Origin
 from streamkit.errors import ConfigError, DataError, NotFoundError, StreamkitError
 from streamkit.mds.index import read_index
 from streamkit.read.dataset.description import Description, OpenStream

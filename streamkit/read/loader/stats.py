@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 
-from streamkit.stores.connections import LinkReport
+from streamkit.stores.transfer.connections import LinkReport
 from streamkit.units import format_size
 
 log = logging.getLogger("streamkit")

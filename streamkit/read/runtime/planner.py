@@ -10,7 +10,7 @@ import numpy as np
 from streamkit.cache import sizing
 from streamkit.cache.joined import ranges_of
 from streamkit.cache.prefetch import Prefetcher
-from streamkit.cache.shards import RawSample, ShardReader
+from streamkit.cache.reader import RawSample, ShardReader
 from streamkit.order.hashing import Ints
 from streamkit.order.plan import BatchPlan, Step
 from streamkit.order.sequence import Visits

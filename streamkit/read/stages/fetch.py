@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 from streamkit import system
 from streamkit.cache.files import OpenShard
 from streamkit.cache.gather import PackedSamples
-from streamkit.cache.shards import RawSample, ShardReader
+from streamkit.cache.reader import RawSample, ShardReader
 from streamkit.mds.codec import ArrayLayout
 from streamkit.order.hashing import Ints
 from streamkit.read.stages.spec import Path, SampleSpec
-from streamkit.stores.base import Buffer
+from streamkit.stores.store import Buffer
 from streamkit.units import KB, MB
 
 Bytes = NDArray[np.uint8]

@@ -5,8 +5,8 @@ from typing import Any
 
 from streamkit.cache.folder import CacheFolder
 from streamkit.cache.joined import JoinedShards
-from streamkit.cache.origin import Origin
-from streamkit.cache.shards import ShardReader
+from streamkit.cache.provider import Origin
+from streamkit.cache.reader import ShardReader
 from streamkit.mds.index import Layer
 from streamkit.order.hashing import Ints
 from streamkit.read.stages.fetch import Bytes, ColumnReader, Columns, StoredSample

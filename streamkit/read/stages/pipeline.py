@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from streamkit.augment import CompiledTransform
-from streamkit.cache.shards import RawSample, ShardReader
+from streamkit.cache.reader import RawSample, ShardReader
 from streamkit.errors import SampleError, StreamkitError
 from streamkit.mds.kinds import UNKNOWN, Kind
 from streamkit.mds.meaning import Meaning

@@ -12,7 +12,7 @@ from streamkit.mds.index import Index, Layer
 from streamkit.mds.kinds import PHOTO, UNSETTLED
 from streamkit.mds.meaning import Meaning
 from streamkit.mds.schema import Field, Key
-from streamkit.stores.base import Buffer
+from streamkit.stores.store import Buffer
 
 #: The column in which samples carry the name of their stream.
 STREAM = "stream"

@@ -14,7 +14,7 @@ from streamkit.mds.index import CATALOG_NAME, INDEX_NAME
 from streamkit.progress import passing_bar
 from streamkit.sources.files.names import SPLIT_NAMES, extension, is_junk, is_paperwork, text_hash
 from streamkit.stores import Entry, Location, Options, Store, open_store
-from streamkit.stores.local import LocalStore
+from streamkit.stores.backends.local import LocalStore
 
 REPORT_NAME = "skipped.jsonl"
 _SHARD = re.compile(r"shard\.[\w.]+\.mds(?:\.\w+)?")

@@ -6,12 +6,12 @@ from contextlib import suppress
 from functools import partial
 
 from streamkit.errors import NotFoundError, StoreError, StreamkitWarning, TransientError
-from streamkit.stores.base import Buffer, md5_of
 from streamkit.stores.drive import items, quota, recent
 from streamkit.stores.drive.client import ALL_DRIVES, DriveClient, Json
 from streamkit.stores.drive.items import DriveItem, key_header
 from streamkit.stores.drive.refusals import ConflictError, FilePermissionError
 from streamkit.stores.drive.tree import DriveTree
+from streamkit.stores.store import Buffer, md5_of
 from streamkit.units import MB
 
 _BINARY = "application/octet-stream"  # any other type may make Drive convert or index the file

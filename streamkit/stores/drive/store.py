@@ -9,13 +9,13 @@ from functools import partial
 from typing import Any
 
 from streamkit.errors import DataError, NotFoundError, StoreError, TransientError
-from streamkit.stores.base import Buffer, Entry, Store
 from streamkit.stores.drive import address, edits, quota, search
 from streamkit.stores.drive.client import DriveClient
 from streamkit.stores.drive.items import DriveItem, broken, key_header
 from streamkit.stores.drive.tree import DriveTree
 from streamkit.stores.retry import with_retries
-from streamkit.stores.transfer import Transfer
+from streamkit.stores.store import Buffer, Entry, Store
+from streamkit.stores.transfer.request import Transfer
 from streamkit.threads import threaded, threads_live
 
 _LISTERS = 8  # a query takes far longer than its share of the quota

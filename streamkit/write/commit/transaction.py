@@ -26,7 +26,7 @@ from streamkit.mds.index import CATALOG_NAME, INDEX_NAME, Index, read_index
 from streamkit.mds.shard import FileInfo, ShardInfo, is_own_name
 from streamkit.mds.versions import EARLIER_INDEX_NAME
 from streamkit.stores import Store, with_retries
-from streamkit.stores.base import Buffer
+from streamkit.stores.store import Buffer
 from streamkit.threads import threaded
 from streamkit.write.commit.lock import PublishLock
 from streamkit.write.encode.sink import files_by_shard, with_shards

@@ -10,7 +10,7 @@ from streamkit.mds.schema import EncodedSample, Schema, Shapes
 from streamkit.mds.shard import ShardBuilder
 from streamkit.mds.stored import stored_samples
 from streamkit.stores import Store
-from streamkit.stores.base import Buffer
+from streamkit.stores.store import Buffer
 from streamkit.write.encode.sink import Receipt, ShardSink, assembled
 
 

@@ -18,7 +18,7 @@ from streamkit.mds.schema import EncodedSample, Schema, Shapes, merge_shapes
 from streamkit.mds.shard import BuiltShard, ShardBuilder, ShardInfo
 from streamkit.sources.base import Skip
 from streamkit.stores import Store, with_retries
-from streamkit.stores.base import Buffer
+from streamkit.stores.store import Buffer
 
 
 @dataclass

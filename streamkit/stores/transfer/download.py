@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, TypeVar
 
 from streamkit.errors import DataError, NotFoundError, StoreError, TransientError
 from streamkit.stores.faults import RangeError
-from streamkit.stores.transfer import FileTarget, MemoryTarget, Span, Transfer
+from streamkit.stores.transfer.request import FileTarget, MemoryTarget, Span, Transfer
 from streamkit.threads import threaded
 from streamkit.units import MB
 
 if TYPE_CHECKING:
-    from streamkit.stores.base import Store
+    from streamkit.stores.store import Store
 
 T = TypeVar("T")
 

@@ -12,12 +12,12 @@ from streamkit import system
 from streamkit.cache.files import OpenFiles, OpenShard, held_open
 from streamkit.cache.folder import CacheFolder, size_of
 from streamkit.cache.gather import PackedSamples, gather
-from streamkit.cache.origin import Origin
+from streamkit.cache.provider import Origin
 from streamkit.errors import StreamkitError
 from streamkit.order.hashing import Ints
 from streamkit.order.sequence import Visits
-from streamkit.stores.connections import LinkReport
-from streamkit.stores.transfer import FileTarget
+from streamkit.stores.transfer.connections import LinkReport
+from streamkit.stores.transfer.request import FileTarget
 from streamkit.threads import cancellation
 
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from functools import cache
 from typing import NamedTuple
 
 from streamkit import system
-from streamkit.stores.tuning import Tuning
+from streamkit.stores.transfer.tuning import Tuning
 
 _ROW = struct.Struct("<QddIII" + "IIIdddd")
 _ROWS = 1024

@@ -16,13 +16,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from streamkit.errors import ConfigError, DataError, NotFoundError, TransientError
-from streamkit.stores.connections import LinkReport, budget_for
-from streamkit.stores.download import RANGE_SIZE, Download, split
 from streamkit.stores.faults import ForbiddenError, RangeError
-from streamkit.stores.multipart import MultipartUpload
 from streamkit.stores.redact import redact
 from streamkit.stores.retry import with_retries
-from streamkit.stores.transfer import FileTarget, MemoryTarget, Transfer
+from streamkit.stores.transfer.connections import LinkReport, budget_for
+from streamkit.stores.transfer.download import RANGE_SIZE, Download, split
+from streamkit.stores.transfer.multipart import MultipartUpload
+from streamkit.stores.transfer.request import FileTarget, MemoryTarget, Transfer
 from streamkit.threads import interruptibly, threaded
 from streamkit.units import KB, MB, whole_number
 

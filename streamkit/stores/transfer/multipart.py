@@ -11,7 +11,7 @@ from html import escape, unescape
 from typing import Any
 
 from streamkit.errors import StoreError, TransientError
-from streamkit.stores.download import RANGE_SIZE, side_by_side
+from streamkit.stores.transfer.download import RANGE_SIZE, side_by_side
 
 Buffer = bytes | bytearray | memoryview
 

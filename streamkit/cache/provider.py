@@ -19,8 +19,8 @@ from streamkit.mds.hashes import best_hash, digest
 from streamkit.mds.index import Index, damaged, find_splits, read_index, read_version
 from streamkit.mds.shard import FileInfo, ShardInfo, read_header
 from streamkit.stores import Store, with_retries
-from streamkit.stores.download import Download
-from streamkit.stores.transfer import FileTarget
+from streamkit.stores.transfer.download import Download
+from streamkit.stores.transfer.request import FileTarget
 from streamkit.threads import cancellation, interruptibly, threaded
 from streamkit.units import KB
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from streamkit import system
 from streamkit.errors import StoreError, StreamkitWarning, TransientError
+from streamkit.stores.backends.local import LocalStore
 from streamkit.stores.drive.address import SCHEME, root_named
-from streamkit.stores.local import LocalStore
 
 _SHORTCUT_TARGETS = ".shortcut-targets-by-id"
 

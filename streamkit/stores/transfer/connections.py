@@ -15,8 +15,8 @@ from xxhash import xxh3_64_intdigest
 from streamkit import system
 from streamkit.open_files import most_connections
 from streamkit.stores.faults import BusyError
-from streamkit.stores.ledger import LedgerRow, Usage
-from streamkit.stores.tuning import Round, Tuning
+from streamkit.stores.transfer.ledger import LedgerRow, Usage
+from streamkit.stores.transfer.tuning import Round, Tuning
 from streamkit.threads import wait
 
 _TICK = 0.02  # seconds between looks at the other processes

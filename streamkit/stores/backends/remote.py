@@ -15,11 +15,11 @@ import fsspec.asyn
 from streamkit import system
 from streamkit.errors import ConfigError, NotFoundError, StreamkitError
 from streamkit.stores import faults
-from streamkit.stores.base import Buffer, Entry, Store
-from streamkit.stores.download import split
 from streamkit.stores.redact import redact, secrets_in
 from streamkit.stores.retry import with_retries
-from streamkit.stores.transfer import Transfer
+from streamkit.stores.store import Buffer, Entry, Store
+from streamkit.stores.transfer.download import split
+from streamkit.stores.transfer.request import Transfer
 from streamkit.threads import ForkSafeLock, wait
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from streamkit.stores.transfer import Transfer
+from streamkit.stores.transfer.request import Transfer
 
 _REUSED_FOR = (
     60.0  # seconds; a signature holds for 15 minutes, and credentials are renewed 10 before they end

@@ -18,18 +18,18 @@ from urllib.parse import quote
 from urllib.request import getproxies
 
 from streamkit.errors import StoreError
-from streamkit.stores.base import Buffer, Entry
+from streamkit.stores.backends.remote import StreamingStore
+from streamkit.stores.backends.s3_ranges import SignedGets
 from streamkit.stores.faults import ForbiddenError
-from streamkit.stores.multipart import (
+from streamkit.stores.redact import redact
+from streamkit.stores.store import Buffer, Entry
+from streamkit.stores.transfer.multipart import (
     AzureBlockUpload,
     GcsMultipartUpload,
     MultipartUpload,
     S3MultipartUpload,
 )
-from streamkit.stores.redact import redact
-from streamkit.stores.remote import StreamingStore
-from streamkit.stores.s3_ranges import SignedGets
-from streamkit.stores.transfer import Transfer
+from streamkit.stores.transfer.request import Transfer
 from streamkit.units import KB, MB
 
 Page = tuple[list[Entry], str | None]

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from streamkit import system
 from streamkit.errors import NotFoundError, StoreError, StreamkitError, StreamkitWarning, TransientError
-from streamkit.stores.base import Buffer, Entry, Store
 from streamkit.stores.retry import with_retries
-from streamkit.stores.transfer import Transfer
+from streamkit.stores.store import Buffer, Entry, Store
+from streamkit.stores.transfer.request import Transfer
 
 _TRANSIENT = {errno.EIO, errno.ECONNABORTED, errno.ENOTCONN, errno.ESTALE, errno.ETIMEDOUT}
 _ADVICE = {

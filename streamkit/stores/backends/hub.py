@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urljoin
 
 from streamkit.errors import ConfigError, StoreError
-from streamkit.stores.base import Buffer, Entry
-from streamkit.stores.remote import RemoteStore
-from streamkit.stores.services import HttpStore, Page
+from streamkit.stores.backends.remote import RemoteStore
+from streamkit.stores.backends.services import HttpStore, Page
+from streamkit.stores.store import Buffer, Entry
 
 _ADDRESS = re.compile(
     r"hf://(?:(?P<kind>datasets|spaces|models)/)?+(?P<repository>[\w.-]+/[\w.-]+)"
