@@ -259,9 +259,9 @@ def source_of(name: str, stored: Collection[str]) -> str:
     return stem if name not in stored and measure in _MEASURES else name
 
 
-def side_by_side(schema: Schema, parts: Sequence[tuple[pa.Table, Collection[str]]]) -> pa.Table:
-    """The rows of `schema`'s samples, from tables that each speak for some of its columns."""
-    stored, columns = set(schema.names), dict[str, pa.ChunkedArray]()
+def side_by_side(parts: Sequence[tuple[pa.Table, Collection[str]]]) -> pa.Table:
+    """The rows of some samples, from tables that each speak for some of their columns."""
+    stored, columns = {name for _, own in parts for name in own}, dict[str, pa.ChunkedArray]()
     for table, own in parts:
         named = zip(table.column_names, table.columns, strict=True)
         columns |= {name: array for name, array in named if source_of(name, stored) in own}

@@ -27,7 +27,7 @@ def stored_rows(store: Store, index: Index, shard: ShardInfo) -> pa.Table:
 def scan_shard(store: Store, index: Index, number: int) -> pa.Table:
     """The rows of a shard, with its added columns."""
     parts = [(stored_rows(store, layer, layer.shards[number]), fields) for layer, fields in index.layers]
-    return side_by_side(index.joined.schema, parts)
+    return side_by_side(parts)
 
 
 def scan(store: Store, index: Index) -> Iterator[pa.Table]:

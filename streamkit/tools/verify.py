@@ -103,7 +103,7 @@ class _Check:
                     read_shard(self._store, layer.shards[number])
             except (DataError, NotFoundError) as error:
                 faults.append(str(error))
-        return faults, side_by_side(self._index.joined.schema, parts) if parts and not faults else None
+        return faults, side_by_side(parts) if parts and not faults else None
 
 
 def _has_stored_sizes(listed: pa.Table, found: pa.Table, name: str) -> bool:

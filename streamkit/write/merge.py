@@ -12,7 +12,7 @@ from streamkit.mds.kinds import Kind
 from streamkit.mds.meaning import meaning_of
 from streamkit.mds.schema import Schema, Shapes, merge_shapes
 from streamkit.mds.shard import FileInfo, ShardInfo
-from streamkit.sources.files.names import is_junk, natural
+from streamkit.sources.files.names import is_junk, natural, split_in
 from streamkit.stores import Location, Options, Store, open_store
 from streamkit.threads import threaded
 from streamkit.write.commit.catalogs import continued_catalog
@@ -123,10 +123,13 @@ def _merge_folder(root: Store, mirrors: Sequence[Store]) -> dict[str, Index]:
     if not folders and INDEX_NAME not in names:
         raise NotFoundError(f"There is no dataset and no unfinished upload in {root.url}. Check the URL.")
     # A second `merge` must not pour train and val together.
-    splits = sorted(folder for folder in folders if is_split(folder, current_index(root.child(folder))))
+    indexes = {folder: current_index(root.child(folder)) for folder in sorted(folders)}
+    splits = [folder for folder, index in indexes.items() if is_split(folder, index)]
     if len(splits) == len(folders):
         return {}
-    if splits:
+    sides = {(index and index.metadata.get("split")) or split_in(f): f for f, index in indexes.items()}
+    named = [folder for side, folder in sides.items() if side]
+    if splits := splits or (named if len(named) > 1 else []):
         raise ConfigError(
             f"{root.url} holds the split {splits[0]}, and a merge would pour held-out samples in with the "
             "others. Merge within one split's folder, or list the datasets: merge_index([index, ...], out)."
@@ -195,6 +198,13 @@ def _join(stores: Sequence[Store], folders: Sequence[str]) -> Index:
         has_grown = old is not None and all(
             index.shards[places.get(s.stored.name, 0)] == s for s in old.shards
         )
+        corrected = [folder for folder, part in parts.items() if part.ledger]
+        if old and corrected and not has_grown:
+            raise ConfigError(
+                f"Samples of {stores[0].url_of(corrected[0])} were changed after it was merged, and a new "
+                f"merge would split {stores[0].url} anew. Make the same change there instead, or delete its "
+                f"{INDEX_NAME} to start afresh."
+            )
         if old and has_grown:  # it is an append, so the samples that were there keep their places and sides
             order = list(dict.fromkeys([*(places[shard.stored.name] for shard in old.shards), *order]))
             files = files_by_shard(index)

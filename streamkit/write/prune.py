@@ -1,21 +1,28 @@
 """`prune`: dropping a dataset's earlier versions, and erasing all that the others do not use."""
 
+import json
 import re
 from contextlib import suppress
 from dataclasses import replace
+from itertools import compress
+
+import numpy as np
 
 from streamkit.catalog.file import CatalogFile
+from streamkit.catalog.keys import hash_texts
 from streamkit.catalog.ledger import Ledger
 from streamkit.errors import ConfigError, StoreError
 from streamkit.mds.index import CATALOG_NAME, INDEX_NAME, Index, no_catalog, read_version
 from streamkit.mds.stored import datasets_at
 from streamkit.mds.versions import EARLIER_INDEX_NAME
 from streamkit.progress import say
+from streamkit.sources.files.listing import REPORT_NAME
 from streamkit.stores import Location, Options, Store, open_store
 from streamkit.threads import threaded
 from streamkit.units import format_size, whole_number
 from streamkit.write.commit.journal import FOLDER, LEFTOVER, Journal, version_of
 from streamkit.write.commit.lock import PublishLock
+from streamkit.write.commit.permission import check_not_merged
 from streamkit.write.commit.transaction import Transaction, names_in, overtaken
 
 _SHARD = re.compile(r"shard\..*\.mds(?:\.\w+)?")
@@ -44,6 +51,7 @@ def prune(
     """
     keep = whole_number(keep, "keep", 1)
     for store, _ in datasets_at(open_store(url, storage_options).child(split)).values():
+        check_not_merged(store)
         with PublishLock([store]) as lock:
             transaction = Transaction([store], "append")
             if transaction.current is None:
@@ -56,6 +64,7 @@ def prune(
             erased = erase(
                 store, {name: size for name, size in unused.items() if name not in names_in(index)}, lock
             )
+            _forget_skipped(store, index)
         if progress:
             kept = sum(bool(version.file) for version in index.versions) + 1
             say(f"{store.url} keeps {kept:,} version(s); {format_size(erased)} were erased.")
@@ -78,6 +87,15 @@ def _pruned(store: Store, index: Index, keep: int) -> tuple[Index, Ledger | None
     ledger = Ledger.fetch(store, index)
     erased = ledger.erased(oldest, CatalogFile.fetch(store, index))
     return pruned, None if erased.entries.equals(ledger.entries) else erased
+
+
+def _forget_skipped(store: Store, index: Index) -> None:
+    """A sample that was skipped at first, and is deleted now, must not stay named in the report."""
+    if index.ledger and store.exists(REPORT_NAME):
+        lines = store.read(REPORT_NAME).splitlines(keepends=True)
+        keys = hash_texts(json.loads(line)["key"] for line in lines)
+        if (is_deleted := np.isin(keys, Ledger.fetch(store, index).deleted_values("key"))).any():
+            store.write(REPORT_NAME, b"".join(compress(lines, ~is_deleted)))
 
 
 def _unused(store: Store, current: Index, pruned: Index) -> dict[str, int]:

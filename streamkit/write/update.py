@@ -17,6 +17,7 @@ from streamkit.write.columns.matching import KeyMatch, counted
 from streamkit.write.columns.tables import columns_of_table
 from streamkit.write.columns.values import taken
 from streamkit.write.commit.lock import PublishLock
+from streamkit.write.commit.permission import check_not_merged
 from streamkit.write.commit.revision import Edits, by_shard
 from streamkit.write.commit.transaction import Transaction, overtaken
 from streamkit.write.encode.edits import ShardEdit
@@ -61,7 +62,10 @@ def update(
         )
     is_file, edits = isinstance(values, str | os.PathLike), {}
     for name, transaction in _transactions(datasets, match).items():
-        corrector, rows = Corrector(*datasets[name], columns), np.flatnonzero(match.places[name] >= 0)
+        corrector, rows = (
+            Corrector(*datasets[name], columns, is_file),
+            np.flatnonzero(match.places[name] >= 0),
+        )
         places = match.places[name][rows].tolist()
         given = [
             {
@@ -135,6 +139,7 @@ def _transactions(datasets: Datasets, match: KeyMatch) -> dict[str, Transaction]
     found = {}
     for name, (store, index) in datasets.items():
         if (match.places[name] >= 0).any():
+            check_not_merged(store)
             found[name] = Transaction([store], "append")
             if found[name].current != index:
                 raise overtaken(store)

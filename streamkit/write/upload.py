@@ -121,8 +121,12 @@ class Upload:
         stored = stored_splits(self.roots[0], self._transaction) if self.mode == "append" else {}
         options["split"] = shares_for_append(stored, options["split"], list(source.split_names))
         appending = self._appending(stored)
-        if appending and self._key_origin is KeyOrigin.COUNTED:
-            notes = self._count_on(appending, options, on_conflict)
+        if (
+            stored
+            and (appending or len(options["split"] or ()) > 1)
+            and self._key_origin is KeyOrigin.COUNTED
+        ):
+            notes = self._count_on([index for _, index in stored.values()], appending, options, on_conflict)
         assigned = self._divided(options["split"])
         if appending and options["split"]:
             divided_from_one = {
@@ -152,12 +156,14 @@ class Upload:
             split.cut(source, self.probe.changes, notes, source.broken.get(name, []) + unplaced)
             unplaced = []
             split.confirm_finished(self._encoder(split), self.workforce)
-            if appending and not split.finished:
+            # What an upload stored may have been changed since, and the source is then to have the last word.
+            overrules = split.finished and on_conflict == "replace" and "batch_size" not in options
+            if appending and (overrules or not split.finished):
                 indices, replaced = appending.newcomers(
                     name, split.samples.indices(), self._encoder(split), on_conflict
                 )
-                if len(indices) < len(split.samples) or replaced:
-                    split.keep_to(samples_of(source, indices), replaced)
+                if len(indices) < len(split.samples) or replaced or overrules:
+                    split.keep_to(samples_of(source, indices), replaced, is_whole=on_conflict != "keep")
                     split.cut(source, self.probe.changes, notes, split.plan.broken)
 
     def _appending(self, stored: Mapping[str, tuple[Store, Index]]) -> Appending | None:
@@ -205,24 +211,36 @@ class Upload:
         return divided(self.source, shares, self._keys if needs_samples else None)
 
     def _count_on(
-        self, appending: Appending, options: dict[str, Any], on_conflict: OnConflict
+        self,
+        stored: Sequence[Index],
+        appending: Appending | None,
+        options: dict[str, Any],
+        on_conflict: OnConflict,
     ) -> dict[str, Any]:
         """Have made-up keys go on from the dataset's, unless it holds this source. Gives a note of that."""
         self._recognise(self._divided(options["split"]), options)
         splits = list(self.splits.values())
-        name = fingerprint(*(split.identity for split in splits))
-        earlier = {
-            n: first
-            for own in appending.stored.values()
-            for n, first in own.index.metadata.get(_FIRST_KEYS, {}).items()
-        }
         if any(split.finished for split in splits):
             return {}
-        if name not in earlier and on_conflict != "add" and appending.has_grown(self._encoder(splits[0])):
-            return {}
-        self._first_key = earlier.get(name) or appending.next_key()
-        self.source.count_from(self._first_key)
-        return {_FIRST_KEYS: earlier | {name: self._first_key}}
+        name = fingerprint(*(split.identity for split in splits))
+        earlier = {n: first for index in stored for n, first in index.metadata.get(_FIRST_KEYS, {}).items()}
+        first = earlier.get(name)
+        if first is None and appending and on_conflict != "add":
+            first = self._grown_from(appending, sorted({0, *earlier.values()}), self._encoder(splits[0]))
+        if first is None:
+            first = appending.next_key() if appending else sum(index.history[-1].arrived for index in stored)
+        self._first_key = first
+        self.source.count_from(first)
+        return {_FIRST_KEYS: earlier | {name: first}} if first else {}
+
+    def _grown_from(self, appending: Appending, firsts: Sequence[int], encoder: SampleEncoder) -> int | None:
+        """If the source goes on from the whole dataset, or from its last upload: its first key."""
+        for own in (firsts, firsts[-1:])[: len(firsts)]:
+            self.source.count_from(own[0])
+            if appending.has_grown(encoder, own):
+                return own[0]
+        appending.refuse_recounted(encoder)
+        return None
 
     def _recognise(self, assigned: Mapping[str, SplitSamples], options: dict[str, Any]) -> None:
         """Learn each split's columns, and whether an earlier run has finished it."""

@@ -1,5 +1,8 @@
 """An append adds what is new, and a changed source is never called finished."""
 
+import json
+from pathlib import Path
+
 import pyarrow as pa
 import pytest
 
@@ -147,3 +150,131 @@ def test_a_table_fills_what_is_missing_and_changes_nothing_else(out):
     add_columns(out, {"key": ["key-0-", "key-3-"], "score": [1, 4]})
     update(out, {"key": ["key-0-"], "score": [9]})
     assert [by_key(out)[f"key-{n}-"]["score"] for n in range(5)] == [9, 2, 3, 4, None]
+
+
+def test_jobs_of_one_sample_each_store_every_sample_once(out):
+    convert(range(400), out, transform=lambda n: {"n": n, "x": bytes(900)}, shard_size=900)
+    assert sorted(sample["n"] for sample in samples(out)) == list(range(400))
+
+
+def test_the_catalog_keeps_added_columns_through_an_append(out):
+    write(out, range(10))
+    add_columns(out, lambda sample: {"group": sample["label"] % 2})
+    append(out, range(12))
+    assert sk.StreamingDataset(out).catalog()["group"].null_count == 2 and "sound" in run("verify", out)
+
+
+def texts(numbers):
+    return [{"text": f"text {n}"} for n in numbers]
+
+
+def stored_texts(out):
+    return sorted(int(sample["text"][5:]) for name in ("train", "val") for sample in samples(out, name))
+
+
+def as_lines(rows, folder):
+    return put(folder, {"a.jsonl": "\n".join(map(json.dumps, rows))})
+
+
+@pytest.mark.parametrize("choice", ["raise", "replace", "keep"])
+@pytest.mark.parametrize("gone", [3, 80])
+@pytest.mark.parametrize("form", [lambda rows, _: rows, lambda rows, _: pa.Table.from_pylist(rows), as_lines])
+def test_rows_without_keys_that_have_moved_are_refused_and_the_new_ones_can_be_appended(
+    src, out, form, gone, choice
+):
+    convert(form(texts(range(100)), src), out, split="train=0.8,val=0.2")
+    with pytest.raises(sk.ConfigError, match="Append only the new samples"):
+        convert(form(texts(n for n in range(105) if n != gone), src), out, mode="append", on_conflict=choice)
+    convert(texts(range(100, 105)), out, mode="append")
+    assert stored_texts(out) == list(range(105))
+
+
+@pytest.mark.parametrize("form", [list, iter, pa.Table.from_pylist])
+def test_the_last_source_may_grow_and_an_earlier_one_is_refused(out, form):
+    convert(form(texts(range(100))), out, split="train=0.8,val=0.2")
+    for stop in (1050, 1060, 1070):
+        convert(form(texts(range(1000, stop))), out, mode="append")
+    for stop in (110, 200):
+        with pytest.raises(sk.ConfigError, match="at other places"):
+            convert(form(texts(range(stop))), out, mode="append", on_conflict="replace")
+    assert stored_texts(out) == [*range(100), *range(1000, 1070)]
+
+
+def test_a_grown_list_under_a_batched_function_without_keys_is_refused(out):
+    options = {"transform": lambda batch: {"text": batch["text"]}, "batch_size": 8}
+    convert(texts(range(30)), out, **options)
+    with pytest.raises(sk.ConfigError, match="Part of the source"):
+        convert(texts(range(35)), out, mode="append", **options)
+
+
+@pytest.mark.parametrize("form", [list, iter])
+def test_the_source_has_the_last_word_each_time_that_it_is_told_to_replace(out, form):
+    def upload(value, count, choice):
+        rows = [{"key": f"k{n}", "v": value} for n in range(count)]
+        convert(form(rows), out, mode="append", on_conflict=choice)
+        return by_key(out)["k0"]["v"]
+
+    assert [upload(1, 3, "raise"), upload(2, 4, "keep"), upload(2, 4, "replace")] == [1, 1, 2]
+    assert upload(1, 3, "replace") == 1
+    update(out, {"key": ["k0"], "v": [9]})
+    assert upload(1, 3, "replace") == 1 and len(samples(out)) == 4
+
+
+def test_a_changed_or_deleted_key_of_another_split_stays_out(out):
+    write(out, range(40), split="train=0.7,val=0.3")
+    changed, deleted, *_ = by_key(out, "val")
+    update(out, {"key": [changed], "label": [9]}), delete(out, deleted)
+    with pytest.raises(sk.ConfigError, match="A key keeps its side"):
+        append(out / "train", range(45))
+    append(out / "train", range(45), on_conflict="keep")
+    assert by_key(out, "train").keys() & {changed, deleted, "key-44-"} == {"key-44-"}
+
+
+@pytest.mark.parametrize("key", ["{}", "{}#{}"])
+def test_a_documents_pieces_are_replaced_together(out, key):
+    def pieces(batch):
+        rows = [
+            (key.format(name, n), letter)
+            for name, text in zip(batch["key"], batch["text"], strict=True)
+            for n, letter in enumerate(text)
+        ]
+        return {"key": [name for name, _ in rows], "letter": [letter for _, letter in rows]}
+
+    options = {"transform": pieces, "batch_size": 2, "mode": "append"}
+    convert([{"key": "d", "text": "abc"}], out, **options)
+    for text in ["abcd", "axcd", *["ax"] * (key == "{}")]:
+        with pytest.raises(sk.ConfigError, match="with other content"):
+            convert([{"key": "d", "text": text}], out, **options)
+        convert([{"key": "d", "text": text}], out, on_conflict="replace", **options)
+        assert sorted(sample["letter"] for sample in samples(out)) == sorted(text)
+
+
+def test_a_photo_that_moved_to_another_class_is_not_stored_again(src, out):
+    convert(photos(src, range(10)), out, split="train=0.7,val=0.3")
+    (src / "cat/cat1.png").rename(src / "horse/cat1.png")
+    photos(src, [10])
+    with pytest.raises(sk.ConfigError, match="from another folder.*'horse/cat1'.*'keep'"):
+        convert(src, out, mode="append")
+    assert sum(convert(src, out, mode="append", on_conflict="keep").samples.values()) == 22
+
+
+def test_paths_are_known_again_after_their_folder_is_renamed(tmp_path, out):
+    def upload(folder, **options):
+        paths = sorted(map(str, (tmp_path / folder).iterdir()))
+        return convert(paths, out, transform=lambda path: {"text": Path(path).read_text()}, **options)
+
+    put(tmp_path / "old", {f"{n}.txt": str(n) for n in range(20)})
+    upload("old")
+    put((tmp_path / "old").rename(tmp_path / "new"), {"20.txt": "20"})
+    with pytest.raises(sk.ConfigError, match="20 of the source's samples from another folder"):
+        upload("new", mode="append")
+    assert upload("new", mode="append", on_conflict="keep").samples == {"": 21}
+
+
+def test_tuples_that_come_one_by_one_keep_to_the_shares(out):
+    convert([(n, n) for n in range(20)], out, split="train=0.5,val=0.5")
+    before = len(samples(out, "val"))
+    for n in [*range(20, 36), 35]:
+        convert([(n, n)], out, mode="append")
+    assert 3 < len(samples(out, "val")) - before < 13
+    assert len(samples(out, "train")) + len(samples(out, "val")) == 36

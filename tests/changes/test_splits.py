@@ -200,3 +200,43 @@ def test_a_merge_of_more_parts_is_an_append(out):
     dataset = sk.StreamingDataset(out)
     assert before.items() < split(out).items() and dataset.version == 2
     assert keys(dataset) == [sample["key"] for sample in dataset] and dataset.size == 110
+
+
+def test_paths_keep_their_split_when_a_folder_comes_beside_theirs(src, tmp_path):
+    def uploaded_paths(name):
+        paths = sorted(map(str, src.rglob("*.txt")))
+        convert(paths, tmp_path / name, transform=lambda path: {"n": 0}, split=SHARES)
+        return uploaded(tmp_path / name)
+
+    put(src, {f"jan/{n}.txt": "x" for n in range(60)})
+    before = uploaded_paths("first")
+    put(src, {"feb/new.txt": "x"})
+    assert before.items() < uploaded_paths("second").items()
+
+
+@pytest.mark.parametrize("names", [("a/train", "a/val"), ("train2017", "val2017"), ("Train", "Test")])
+def test_a_merge_does_not_pour_splits_together(out, names):
+    for number, name in enumerate(names):
+        write(out / name, [number])
+    with pytest.raises(sk.ConfigError, match="pour held-out samples"):
+        sk.merge_index(out)
+
+
+def test_a_merged_dataset_is_changed_at_the_top(out):
+    write(out / "a", range(20)), write(out / "b", range(20, 40))
+    sk.merge_index(out)
+    before = split(out)
+    for change in (lambda: delete(out / "a", "key-3-"), lambda: prune(out / "a")):
+        with pytest.raises(sk.ConfigError, match="part of the merged dataset"):
+            change()
+    convert([row(4) | {"label": 9}], out / "a", mode="append", on_conflict="replace")
+    with pytest.raises(sk.ConfigError, match="would split.*anew"):
+        sk.merge_index(out)
+    delete(out, "key-3-")
+    assert split(out).items() < before.items()
+
+
+def test_a_person_is_deleted_from_every_split(out):
+    write(out, range(60), split=SHARES)
+    delete(out, [f"patient-{n}-" for n in range(10)], on="patient")
+    assert uploaded(out).keys() == {f"key-{n}-" for n in range(30, 60)}

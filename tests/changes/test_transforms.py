@@ -157,3 +157,11 @@ def test_columns_are_added_in_batches_of_as_many_rows(out):
     assert max(sizes) == 16 and all(s["vector"].tolist() == [s["label"]] * 3 for s in samples(out))
     with pytest.raises(sk.ConfigError, match="returned 1 row.* for 16 sample"):
         add_columns(out, lambda batch: {"x": [1]}, batch_size=16)
+
+
+def test_a_cast_keeps_integers_that_no_float_holds(out):
+    numbers = [2**63 + 1, 2**53 + 1]
+    convert([{"x": numbers}], out, cast={"x": "uint64"})
+    assert samples(out)[0]["x"].tolist() == numbers
+    with pytest.raises(sk.SampleError, match="cannot be cast"):
+        convert([{"x": [2**53 + 1, 1.0]}], out, cast={"x": "uint64"}, mode="overwrite")

@@ -231,3 +231,47 @@ def test_a_state_of_release_0_2_resumes_after_an_append(out, view):
     loader.load_state_dict(saved["state"])
     assert [batch["n"].tolist() for batch in loader] == saved["epochs"][0]
     assert max(n for batch in loader for n in batch["n"].tolist()) >= 60
+
+
+def test_a_digit_in_a_file_that_may_be_a_name_or_a_number_is_refused(src, out):
+    convert([{"key": "a", "label": 0}], out, classes=["1", "2", "3"])
+    with pytest.raises(sk.SampleError, match="one class's name and another's number"):
+        update(out, put(src, {"fix.csv": "key,label\na,2\n"}) / "fix.csv")
+    update(out, {"key": ["a"], "label": ["2"]})
+    assert samples(out)[0]["label"] == 1
+
+
+def test_corrected_boxes_keep_a_known_label_each(out):
+    rows = [
+        {
+            "key": str(n),
+            "image": Image.new("RGB", (9, 9)),
+            "boxes": np.ones((n, 4), "f4"),
+            "labels": np.ones(n, int),
+        }
+        for n in (1, 2)
+    ]
+    convert(
+        rows, out, kinds={"boxes": "boxes:xyxy", "labels": "label"}, classes=["cat", "dog"], shuffle=False
+    )
+    for values, message in [
+        ({"labels": [[77]]}, "none of the"),
+        ({"labels": [[0, 1]]}, "a label for each box"),
+    ]:
+        with pytest.raises(sk.SampleError, match=message):
+            update(out, {"key": ["1"], **values})
+    update(out, {"key": ["1"], "boxes": [[]], "labels": [[]]})
+    assert sk.StreamingDataset(out)[0]["boxes"].shape == (0, 4)
+
+
+def test_pruning_reaches_the_report_of_skipped_samples_and_the_mirror_of_a_merge(out, tmp_path):
+    with pytest.warns(sk.StreamkitWarning, match="Skipped"):
+        convert([row(1), row(2), row(3) | {"label": object()}], out, on_error="skip")
+    append(out, [3]), delete(out, "key-3-"), prune(out)
+    assert not files_with("key-3-", out)
+    merged, copy = tmp_path / "merged", tmp_path / "copy"
+    write(merged / "a", range(5)), write(merged / "b", range(5, 9))
+    sk.merge_index(merged), run("mirror", merged, copy)
+    delete(merged, "key-3-"), (merged / "a/index.json").unlink(), prune(merged)
+    run("mirror", merged, copy)
+    assert not files_with("secret-3-", copy)

@@ -90,13 +90,16 @@ class ObjectSource(Source):
         return str(self._first_key + index) if name is None else name
 
     def split_keys(self) -> Iterable[str]:
-        """A path counts from the folder that holds them all, which may move."""
+        """A path counts by the fewest of its last parts that tell all apart, since its folders may change."""
         keys = list(super().split_keys())
         if not self._is_transformed or self._name(0) is None or not os.path.exists(keys[0]):
             return keys
         paths = list(map(os.path.abspath, keys))
-        common = len(os.path.commonpath(list(set(map(os.path.dirname, paths)))))
-        return (path[common:].replace(os.sep, "/").lstrip("/") for path in paths)
+        distinct, parts, ends = len(set(paths)), 0, list[str]()
+        while len(set(ends)) < distinct:
+            parts += 1
+            ends = ["/".join(path.split(os.sep)[-parts:]) for path in paths]
+        return ends
 
     def key_origin(self) -> KeyOrigin:
         for index in range(len(self)) if self._in_memory else {0, len(self) // 2, len(self) - 1}:

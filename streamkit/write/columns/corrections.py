@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from streamkit.mds.arrays import DTYPE_TAGS, is_tensor, to_tensor
 from streamkit.mds.classes import by_number
 from streamkit.mds.decoder import Decoder
 from streamkit.mds.index import Index
-from streamkit.mds.kinds import LABEL
+from streamkit.mds.kinds import LABEL, columns_of_kind
 from streamkit.mds.meaning import meaning_of
 from streamkit.mds.schema import Field, Schema
 from streamkit.mds.stored import stored_samples
@@ -25,7 +26,8 @@ from streamkit.write.encode.kinds import Conformer
 class Corrector:
     """Encodes new values for these `columns` of one dataset."""
 
-    def __init__(self, store: Store, index: Index, columns: Collection[str]) -> None:
+    def __init__(self, store: Store, index: Index, columns: Collection[str], from_file: bool) -> None:
+        self._from_file = from_file
         self._store, self._index, self._meaning = store, index, meaning_of(index)
         self._fields = dict(index.joined.schema.root.children)
         for name in columns:
@@ -48,7 +50,10 @@ class Corrector:
             for c, kind in self._meaning.kinds.items()
             if kind.name in ("photo", "mask", "boxes")
         }
-        self._needs_sample = self._conformer.has_work and not drawn.isdisjoint(columns)
+        self._labels = columns_of_kind(self._meaning.kinds, "label")
+        self._boxes = columns_of_kind(self._meaning.kinds, "boxes")
+        fits_drawing = self._conformer.has_work and not drawn.isdisjoint(columns)
+        self._needs_sample = fits_drawing or (self._boxes and {*self._labels, *self._boxes} & {*columns})
         self._schemas: dict[tuple[str, ...], Schema] = {}
 
     def corrections(self, number: int, rows: Mapping[int, Labelled]) -> dict[int, Correction]:
@@ -65,9 +70,21 @@ class Corrector:
             for row, stored in enumerate(stored_samples(self._store, self._index.layers, number)):
                 if row in fitted:
                     label, values = fitted[row]
-                    whole = self._conformer.apply(decoder.build(*stored) | values, label)
+                    before = decoder.build(*stored)
+                    whole = self._conformer.apply(before | values, label)
+                    self._check_counts(before, whole, label)
                     values.update({name: whole[name] for name in values})
         return {row: self._encoded(*each) for row, each in fitted.items()}
+
+    def _check_counts(self, before: Mapping[str, Any], after: Mapping[str, Any], label: str) -> None:
+        """Labels that were one for each box must stay so."""
+        for pair in product(self._boxes, self._labels):
+            were, are = ([np.shape(sample.get(name, 0))[:1] for name in pair] for sample in (before, after))
+            if were[0] == were[1] != () and are[0] != are[1]:
+                raise SampleError(
+                    f"{label} would leave {pair[0]!r} and {pair[1]!r} with different lengths. Give both, "
+                    "with a label for each box."
+                )
 
     def _encoded(self, label: str, values: Mapping[str, Any]) -> Correction:
         if (names := tuple(values)) not in self._schemas:
@@ -87,6 +104,8 @@ class Corrector:
             return value
         if self._names and self._meaning.kinds.get(field.name) == LABEL:
             value = self._class_number(value, label)
+        if field.name in self._boxes and not np.size(_plain(value)):
+            value = np.zeros((0, 4))
         # Whole numbers are as the dataset has them, and floats as its source had them.
         if field.name in self._casts.rules and np.asarray(_plain(value)).dtype.kind == "f":
             value = self._casts.apply({field.name: value}, label, {})[field.name]
@@ -94,8 +113,15 @@ class Corrector:
 
     def _class_number(self, value: Any, label: str) -> Any:
         """A class may be given by its name. A number must be a class's, or below 0 for none."""
-        if isinstance(value, list) and value and isinstance(value[0], str):
-            return [self._class_number(one, label) for one in value]
+        if np.ndim(plain := _plain(value)):
+            numbers = [self._class_number(one, label) for one in plain]
+            return numbers if any(isinstance(one, str) for one in plain) else value
+        is_digit_name = self._from_file and str(value).isdecimal() and str(value) in self._numbers
+        if is_digit_name and self._names.get(int(value), str(value)) != str(value):
+            raise SampleError(
+                f"{label} has the label {value}, which is one class's name and another's number. Call "
+                "`sk.update` with a dict, in which a text is a name and an int is a number."
+            )
         number = (
             self._numbers.get(value, int(value) if value.isdecimal() else value)
             if isinstance(value, str)

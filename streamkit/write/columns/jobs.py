@@ -241,7 +241,7 @@ class SplitColumns:
                 return old
             if not (rows := next(saved)):
                 return scan_shard(self.store, index, number)
-            return side_by_side(schema, [(old, set(schema.names) - new), (rows[0], new)])
+            return side_by_side([(old, set(schema.names) - new), (rows[0], new)])
 
         return revised(self.store, current, index, new_rows)
 

@@ -10,6 +10,7 @@ from streamkit.errors import ConfigError
 from streamkit.mds.index import Index, no_catalog
 from streamkit.mds.stored import Datasets
 from streamkit.stores import Store
+from streamkit.write.commit.permission import SHARES
 
 _EXAMPLES = 3
 
@@ -28,10 +29,13 @@ class KeyMatch:
         }
         found = {split: own.filter(self.places[split] >= 0) for split, own in self._stored.items()}
         self._found = pa.concat_arrays(list(map(pc.unique, found.values())))
-        if shared := counted(_repeated(self._found), "key(s) are in more than one split"):
+        # Splits that one source was divided into mean the same by a value, as by a person's id.
+        is_one_source = on != "key" and all(SHARES in index.metadata for _, index in datasets.values())
+        shared = counted(_repeated(self._found), "key(s) are in more than one split")
+        if shared and not is_one_source:
             raise ConfigError(
                 f"In {self.url}, {shared[0]}, so it is not clear which sample is meant. Change each split on "
-                "its own."
+                "its own, by its own URL."
             )
         for split, (store, index) in datasets.items():
             if on == "key" and _has_counted_twice(index, repeated := _repeated(found[split])):

@@ -25,7 +25,7 @@ def other_splits(root: Store, names: Collection[str]) -> list[Index]:
     if "" not in names:
         found = {name: current_index(root.child(name)) for name in find_splits(root) if name not in names}
         return [index for name, index in found.items() if index and is_split(name, index)]
-    own = re.split(r"[/\\]", root.url.rstrip("/"))[-1]
+    own = _own_name(root)
     if word := SPLIT_WORD.search(own):
         cased = str.upper if word[0].isupper() else str.title if word[0].istitle() else str.lower
         others = {own.replace(word[0], cased(name), 1) for name in SPLIT_NAMES} - {own}
@@ -39,7 +39,7 @@ def _divided_with(root: Store, index: Index) -> Datasets:
     names = index.metadata.get(SHARES, {}).keys() - {own := index.metadata.get("split")}
     found = {}
     with suppress(StoreError):  # the right to write here may be all that there is
-        for name in sorted(names) if re.split(r"[/\\]", root.url.rstrip("/"))[-1] == own else ():
+        for name in sorted(names) if _own_name(root) == own else ():
             if other := current_index(store := root.sibling(name)):
                 found[name] = store, other
     return found
@@ -166,3 +166,16 @@ def check_merge(store: Store, old: Index) -> None:
             f"{store.url} holds a dataset of its own, or changes that a new merge would undo. Append to it, "
             "or move it into a folder there first."
         )
+
+
+def check_not_merged(store: Store) -> None:
+    """Refuse to correct or erase in a part, which the dataset that was merged from it would not follow."""
+    with suppress(StoreError):  # the right to write here may be all that there is
+        above = store.sibling("")
+        merged = current_index(above) if store.url.rstrip("/").count("/") > 2 or store.folder else None
+        if merged and any(shard.stored.name.startswith(f"{_own_name(store)}/") for shard in merged.shards):
+            raise ConfigError(f"{store.url} is a part of the merged dataset {above.url}. Change that one.")
+
+
+def _own_name(store: Store) -> str:
+    return re.split(r"[/\\]", store.url.rstrip("/"))[-1]

@@ -120,7 +120,7 @@ class Edits:
             if saved is None:
                 return scan_shard(store, after, number)
             kept = set(after.joined.schema.names).difference(*rewritten)
-            return side_by_side(after.joined.schema, [(old, kept), *zip(saved, rewritten, strict=True)])
+            return side_by_side([(old, kept), *zip(saved, rewritten, strict=True)])
 
         deleted = {number: edit.deleted for number, edit in self._edits.items()}
         return revised(store, self._base, after, new_rows, deleted)

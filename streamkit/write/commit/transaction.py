@@ -231,7 +231,9 @@ class Transaction:
             if not _same(found, new) and (found == self._before[store] or not _continues(found, new)):
                 raise overtaken(store)
         for store, before in self._before.items():
-            if kept := delete_files(store, (names_in(before) | catalogs[store]) - names_in(new), lock):
+            unused = (names_in(before) | catalogs[store]) - names_in(new)
+            is_pruned = isinstance(before, Index) and _continues(new, before)
+            if kept := delete_files(store, unused, lock, is_pruned):
                 log.warning("%d replaced shards in %s were not ours to delete.", kept, store.url)
         return new
 
@@ -327,15 +329,23 @@ def _confirm(store: Store, files: Sequence[FileInfo]) -> Iterable[str]:
     return sizes
 
 
-def delete_files(store: Store, names: Collection[str], lock: PublishLock) -> int:
-    """Delete files while the turn is ours. Others' shards stay, and their count is returned."""
+def delete_files(store: Store, names: Collection[str], lock: PublishLock, is_pruned: bool = False) -> int:
+    """Delete files while the turn is ours. Others' shards stay unless pruned, and their count is returned."""
 
     def delete(name: str) -> None:
         if lock.held(store):  # the next writer may store the same shard, under the same name
             store.delete(name)
 
-    # Shards in subfolders belong to the datasets that were merged from there.
-    ours = [name for name in names if is_own_name(name) and "/" not in name]
-    ours += [name for name in names if CATALOG_NAME.fullmatch(name) or EARLIER_INDEX_NAME.fullmatch(name)]
+    def is_ours(name: str) -> bool:
+        folder = name.rpartition("/")[0]
+        if folder:  # its shards belong to the dataset that was merged from there
+            return is_pruned and not store.exists(f"{folder}/{INDEX_NAME}")
+        return (
+            is_pruned
+            or is_own_name(name)
+            or any(own.fullmatch(name) for own in (CATALOG_NAME, EARLIER_INDEX_NAME))
+        )
+
+    ours = list(filter(is_ours, names))
     list(threaded(delete, ours))
     return len(names) - len(ours)

@@ -34,6 +34,12 @@ def _castable(value: Any) -> Any:
         array = np.array(value)
     except ValueError:  # lists of unequal lengths
         array = np.array(value, object)
+    if array.dtype.kind == "f" and (np.abs(array) >= 2**53).any():  # numpy may have rounded whole numbers
+        exact = np.array(value, object)
+        if all(type(number) is int and number >= 0 for number in exact.flat):
+            array = exact.astype(np.uint64)
+        elif any(type(number) is int and float(number) != number for number in exact.flat):
+            array = exact
     return array if isinstance(value, list) or array.dtype.hasobject else array[()]
 
 

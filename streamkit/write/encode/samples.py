@@ -1,6 +1,6 @@
 """From a source's samples to their bytes, by way of the transform, resizing and casts."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
@@ -13,10 +13,11 @@ from streamkit.mds.bulk import EncodedRow, encode_columns, encode_rows
 from streamkit.mds.schema import EncodedSample, Schema, merge_shapes
 from streamkit.sources.base import SampleReader, Skip, single
 from streamkit.sources.chunks import RowBatch, row_key
+from streamkit.stores.store import Buffer
 from streamkit.write.encode.casts import Casts
 from streamkit.write.encode.kinds import Conformer
 from streamkit.write.encode.resize import Resizer
-from streamkit.write.encode.sink import Receipt
+from streamkit.write.encode.sink import Receipt, assembled
 from streamkit.write.encode.transform import Made, Transform
 
 
@@ -46,6 +47,13 @@ class Changes:
 def sample_digest(checksum: int, nulls: Sequence[str] | None) -> int:
     """Equal for samples that are stored alike. The `checksum` of their bytes does not tell None from 0."""
     return xxh3_64_intdigest(repr(sorted(nulls)).encode(), checksum) if nulls else checksum
+
+
+def cells_digest(compared: Schema, cells: Mapping[str, Buffer], nulls: Sequence[str]) -> int:
+    """The `sample_digest` of a sample that has only the `compared` columns."""
+    fields = {field.name for field in compared.root.walk()} if nulls else ()
+    checksum = xxh3_64_intdigest(assembled(compared, cells, ()).data)
+    return sample_digest(checksum, [name for name in nulls if name in fields])
 
 
 @dataclass(frozen=True)

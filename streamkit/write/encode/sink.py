@@ -36,11 +36,15 @@ class Receipt:
     #: Each shard's packed rows for the catalog. Once saved they stay in the journal, to spare the memory.
     rows: list[bytes] = field(default_factory=list)
 
-    def add_rows(self, builder: ShardBuilder) -> None:
+    def add_rows(self, builder: ShardBuilder, layers: Sequence[Layer] = ()) -> None:
+        """With the dataset's `layers`, the rows have nulls for the added columns that the samples lack."""
         from streamkit.catalog.file import pack
-        from streamkit.catalog.rows import rows_of
+        from streamkit.catalog.rows import rows_of, side_by_side
 
-        self.rows.append(pack(rows_of(builder.schema, builder.samples, builder.nulls)))
+        parts = [_part(builder, layer) for layer in layers] or [builder]
+        tables = [rows_of(part.schema, part.samples, part.nulls) for part in parts]
+        fields = [layer.fields for layer in layers]
+        self.rows.append(pack(side_by_side(list(zip(tables, fields, strict=True))) if layers else tables[0]))
 
     def to_json(self, schema: Schema) -> dict[str, Any]:
         rows = [base64.b64encode(packed).decode() for packed in self.rows]

@@ -1,7 +1,8 @@
 """What an append adds: the samples whose keys are not stored yet, each on the side where its key belongs."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +14,9 @@ from streamkit.order.hashing import Hashes, Ints
 from streamkit.sources.base import Source
 from streamkit.write.commit.transaction import OnConflict
 from streamkit.write.encode.samples import SampleEncoder
-from streamkit.write.plan.stored import StoredSamples
+from streamkit.write.plan.stored import Overlap, StoredSamples
 from streamkit.write.plan.survey import survey
+from streamkit.write.plan.twins import Twins
 from streamkit.write.plan.workforce import Workforce
 
 log = logging.getLogger("streamkit")
@@ -46,24 +48,37 @@ class Appending:
         return self._find_keys()
 
     def next_key(self) -> int:
-        """The number that made-up keys count on from."""
+        """Where made-up keys are sure to be free. Skipped samples leave gaps, so the size alone is not."""
         arrived = sum(own.index.history[-1].arrived for own in self.stored.values())
-        return max(arrived, *(own.after_highest_number() for own in self.stored.values()))
+        return max(arrived, *(int(own.numbers.max()) + 1 for own in self.stored.values()))
 
-    def has_grown(self, encoder: SampleEncoder) -> bool:
-        """Whether a source with made-up keys begins with the dataset's samples, or with most of them."""
-        if len(self._source) < self.next_key():
+    def has_grown(self, encoder: SampleEncoder, firsts: Sequence[int]) -> bool:
+        """Whether a source with made-up keys begins with most samples of each of the last uploads.
+
+        `firsts` are the numbers that those uploads' keys began at, and the source's begin at the first.
+        """
+        keys, stored = hash_texts(self._source.keys()), self._comparable(encoder).values()
+        if len(keys) < sum(int((own.numbers >= firsts[0]).sum()) for own in stored):
             return False
-        keys, compared, differing = hash_texts(self._source.keys()), 0, 0
-        for own in self._comparable(encoder).values():
-            indices = np.flatnonzero(np.isin(keys, own.keys))
-            indices = indices[:: len(indices) // _COMPARED or 1]
-            found = survey(self._source, indices, encoder.maker, encoder, self._workforce)
-            compared, differing = (
-                compared + len(indices),
-                differing + len(own.overlap(found, encoder.schema).new),
-            )
-        return 2 * differing < compared
+        for first, stop in pairwise([*firsts, self.next_key()]):
+            compared = differing = 0
+            for own in stored:
+                indices = np.flatnonzero(
+                    np.isin(keys, own.keys[(first <= own.numbers) & (own.numbers < stop)])
+                )
+                indices = indices[:: len(indices) // _COMPARED or 1]
+                compared += len(indices)
+                differing += len(self._overlap(own, indices, encoder).new)
+            if 2 * differing >= compared:
+                return False
+        return True
+
+    def refuse_recounted(self, encoder: SampleEncoder) -> None:
+        Twins(self._source, encoder, self._workforce).refuse_recounted(self._comparable(encoder).values())
+
+    def _overlap(self, own: StoredSamples, indices: Ints, encoder: SampleEncoder) -> Overlap:
+        found = survey(self._source, indices, encoder.maker, encoder, self._workforce)
+        return own.overlap(found, encoder.schema, bool(encoder.batch_size))
 
     def _comparable(self, encoder: SampleEncoder) -> dict[str, StoredSamples]:
         columns = set(zip(encoder.schema.names, encoder.schema.types, strict=True))
@@ -79,20 +94,30 @@ class Appending:
     ) -> Newcomers:
         """Those of a split's `indices` that are to be written."""
         own, replaced = self.stored.get(split), list[int]()
+        twins = Twins(self._source, encoder, self._workforce)
         is_stored = np.isin(self.keys[indices], own.keys if own else [])
-        for other in (other for name, other in self._comparable(encoder).items() if name != split):
-            # Splits that the source names may use one key for two samples, so only the content can tell.
-            doubtful = indices[~is_stored & np.isin(self.keys[indices], other.keys)]
-            found = survey(self._source, doubtful, encoder.maker, encoder, self._workforce)
-            kept = ~np.isin(indices, np.setdiff1d(doubtful, other.overlap(found, encoder.schema).new))
-            indices, is_stored = indices[kept], is_stored[kept]
+        compared, new = indices[is_stored], indices[~is_stored]
+        for other in self._comparable(encoder).values():
+            if other is not own:
+                new = np.setdiff1d(new, self._held_by(other, own, new, encoder, on_conflict))
+            moved = twins.moved(other, self.keys, new if on_conflict != "add" else new[:0])
+            if len(moved) and on_conflict != "keep":
+                raise ConfigError(
+                    f"{other.store.url} has {len(moved):,} of the source's samples from another folder, "
+                    f"such as {self._source.key(int(moved[0]))!r:.100}. Nothing was appended. Pass "
+                    "on_conflict='keep' (--on-conflict) to pass over them, and correct any label with "
+                    "`update`; or 'add' to have both."
+                )
+            new = np.setdiff1d(new, moved)
         if own is None:
-            return Newcomers(indices, replaced)
-        self._check_overlap(own, indices, encoder, on_conflict)
-        compared = indices[is_stored & (on_conflict != "keep")]
-        found = survey(self._source, compared, encoder.maker, encoder, self._workforce)
-        new, conflicting, conflicts = own.overlap(found, encoder.schema)
+            return Newcomers(new, replaced)
+        self._check_overlap(own, np.union1d(new, compared), encoder, on_conflict)
+        # Rows that have moved must be noticed even if the stored ones are kept.
+        compared = compared[-_COMPARED:] if on_conflict == "keep" else compared
+        changed, conflicting, conflicts = self._overlap(own, compared, encoder)
         rows = np.flatnonzero(np.isin(own.keys, conflicts))
+        if on_conflict != "add":
+            twins.refuse_shifted(own, rows, conflicting)
         if len(conflicting) and on_conflict == "raise":
             raise ConfigError(
                 f"{own.store.url} has {len(conflicts):,} of the source's keys with other content, such as "
@@ -103,8 +128,34 @@ class Appending:
         if len(conflicting) and on_conflict == "replace":
             if not own.index.catalog:
                 raise ConfigError(no_catalog(own.store.url))
-            new, replaced = np.union1d(new, found.indices[np.isin(found.keys, conflicts)]), rows.tolist()
-        return Newcomers(np.union1d(indices[~is_stored], new), replaced)
+            has_key = np.isin(self.keys[compared], conflicts)
+            changed, replaced = np.union1d(changed, [*conflicting, *compared[has_key]]), rows.tolist()
+        return Newcomers(new if on_conflict == "keep" else np.union1d(new, changed), replaced)
+
+    def _held_by(
+        self,
+        other: StoredSamples,
+        own: StoredSamples | None,
+        indices: Ints,
+        encoder: SampleEncoder,
+        on_conflict: OnConflict,
+    ) -> Ints:
+        """Those of the `indices` for the split `own` that belong to the `other`."""
+        keys = self.keys[indices]
+        doubtful = indices[np.isin(keys, other.keys)]
+        differing = self._overlap(other, doubtful, encoder).new
+        if own is None or np.isin(own.keys, other.keys).any():
+            # Splits that the source names may use one key for two samples, so only the content can tell.
+            return np.setdiff1d(doubtful, differing)
+        if len(differing) and on_conflict != "keep":
+            raise ConfigError(
+                f"{other.store.url} has {len(differing):,} key(s) with other content that the source would "
+                f"put in {own.store.url}, such as {self._source.key(int(differing[0]))!r:.100}. A key keeps "
+                "its side, so nothing was appended. Pass over them with on_conflict='keep' "
+                "(--on-conflict), and correct them with `update`. If they are other samples, give them "
+                "other keys."
+            )
+        return np.union1d(doubtful, indices[np.isin(keys, other.deleted_keys)])
 
     def _check_overlap(
         self, own: StoredSamples, indices: Ints, encoder: SampleEncoder, on_conflict: OnConflict

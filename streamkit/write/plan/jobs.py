@@ -94,7 +94,7 @@ class JobRunner:
         for builder in job.shards(encoder, sink.size_limit, receipt):
             sink.store(sink.build(builder, job.number), receipt, job.kept)
             if sink.stores:
-                receipt.add_rows(builder)
+                receipt.add_rows(builder, sink.layers)
             if job.witness is not None:
                 nulls = map(builder.nulls.get, range(len(builder.samples)))
                 checksum += sum(map(sample_digest, map(xxh3_64_intdigest, builder.samples), nulls))

@@ -1,5 +1,6 @@
 """One split of an upload: what is there already, the jobs that remain, and its publication."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -126,7 +127,7 @@ class SplitUpload:
             schema=found.schema,
             shard_size=shard_size,
             starts=list(self.samples.starts),
-            jobs=[fingerprint(shared, shard_size, version) for version in versions],
+            jobs=_told_apart([fingerprint(shared, shard_size, version) for version in versions]),
             ragged=list(source.ragged),
             metadata=metadata,
             broken=broken,
@@ -155,11 +156,15 @@ class SplitUpload:
             self.identity = self.plan.identity = fingerprint(self.identity, checksum)
             self.finished = holds(self.index, self.identity)
 
-    def keep_to(self, samples: SplitSamples, replaced: list[int]) -> None:
-        """Write only those samples, since the others are stored. `cut` must follow."""
+    def keep_to(self, samples: SplitSamples, replaced: list[int], is_whole: bool) -> None:
+        """Write only those samples. `cut` must follow.
+
+        `is_whole` says that the dataset has the others just as the source does.
+        """
         if passed := len(self.samples) - len(samples):
             self.notes.append(f"{passed:,} sample(s) for {self.url} are stored already, and are passed over.")
-        if self.found.content:  # a checksum of these alone must not be taken for one of all
+        # A checksum of these alone must not be taken for one of all, nor this upload for an earlier one.
+        if self.found.content or self.finished or not is_whole:
             self.identity = fingerprint(self.identity, version_of(self.index))
         self.samples, self._replaced, self.finished = samples, replaced, not len(samples)
 
@@ -283,3 +288,9 @@ class SplitUpload:
         if self.finished and not holds(self.index, plan.identity):
             return None
         return CompletedUpload(self.name, self._transaction, plan, self.receipts, self._redone)
+
+
+def _told_apart(names: Sequence[str]) -> list[str]:
+    """Jobs of one sample may hash alike, and would then share a receipt."""
+    counts = Counter(names)
+    return [name if counts[name] == 1 else fingerprint(name, number) for number, name in enumerate(names)]

@@ -1,12 +1,13 @@
 """What a dataset holds already, by key, for an append to compare its samples with."""
 
 from collections.abc import Iterator
+from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from xxhash import xxh3_64_intdigest
 
 from streamkit.catalog.file import CatalogFile, stacked
 from streamkit.catalog.keys import hash_values
@@ -19,8 +20,7 @@ from streamkit.order.hashing import Hashes, Ints
 from streamkit.stores import Store
 from streamkit.threads import threaded
 from streamkit.write.commit.revision import by_shard
-from streamkit.write.encode.samples import sample_digest
-from streamkit.write.encode.sink import assembled
+from streamkit.write.encode.samples import cells_digest, sample_digest
 from streamkit.write.encode.transform import ROW_MARK
 from streamkit.write.plan.survey import Survey
 
@@ -55,23 +55,30 @@ class StoredSamples:
         names, mark = self.names.cast(pa.string()), f"{ROW_MARK}0"
         return hash_values(pc.utf8_slice_codeunits(names.filter(pc.ends_with(names, mark)), 0, -len(mark)))
 
-    def after_highest_number(self) -> int:
-        """Where made-up keys are sure to be free. Skipped samples leave gaps, so the size alone is not."""
-        found = pc.extract_regex(
-            self.names.cast(pa.string()), r"^(?P<number>\d{1,15})(?:\+\d+)?$"
-        ).drop_null()
-        return int(pc.max(pc.struct_field(found, 0).cast(pa.int64())).as_py()) + 1 if len(found) else 0
+    @cached_property
+    def numbers(self) -> Ints:
+        """For each sample, the number that its key was made up from, or -1."""
+        found = pc.extract_regex(self.names.cast(pa.string()), r"^(?P<number>\d{1,15})(?:\+\d+)?$")
+        return np.asarray(pc.struct_field(found, 0).cast(pa.int64()).fill_null(-1).to_numpy())
 
-    def overlap(self, found: Survey, schema: Schema) -> Overlap:
-        """`schema` has the columns that are compared."""
-        rows = np.flatnonzero(np.isin(self.keys, found.keys))
+    def digests(self, rows: Ints, schema: Schema) -> Hashes:
+        """Of these rows, which rise. `schema` has the columns that are compared."""
         shards = by_shard(self.index, rows)
         parts = threaded(
             lambda n: list(self._digests(n, shards[n], schema)), shards, shards_at_once(self.index.shards)
         )
-        digests = np.fromiter((digest for part in parts for digest in part), np.uint64, len(rows))
-        is_new = ~np.isin(found.digests, digests) & (found.digests != 0)
-        conflicts = is_new & np.isin(found.keys, self.keys[rows])
+        return np.fromiter(chain.from_iterable(parts), np.uint64, len(rows))
+
+    def overlap(self, found: Survey, schema: Schema, batched: bool = False) -> Overlap:
+        """If it is `batched`, all the samples that were made from one index stand or fall together."""
+        rows = np.flatnonzero(np.isin(self.keys, found.keys))
+        digests, keys = self.digests(rows, schema), self.keys[rows]
+        is_made = found.digests != 0
+        is_new = differs = ~np.isin(found.digests, digests) & is_made
+        if batched:
+            has_lost_one = np.isin(found.keys, keys[~np.isin(digests, found.digests)]) & is_made
+            differs = np.isin(found.indices, found.indices[is_new | has_lost_one])
+        conflicts = differs & np.isin(found.keys, keys)
         return Overlap(
             *map(np.unique, (found.indices[is_new], found.indices[conflicts], found.keys[conflicts]))
         )
@@ -82,11 +89,8 @@ class StoredSamples:
             header = stored_header(self.store, shard)
             assert header.checksums is not None and header.nulls is not None
             return (sample_digest(header.checksums[row], header.nulls.get(row)) for row in rows)
-        compared = {field.name for field in schema.root.walk()}
         return (
-            sample_digest(
-                xxh3_64_intdigest(assembled(schema, cells, ()).data), [n for n in nulls if n in compared]
-            )
+            cells_digest(schema, cells, nulls)
             for row, (cells, nulls) in enumerate(stored_samples(self.store, layers, number))
             if row in rows
         )

@@ -3,16 +3,19 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from streamkit.catalog.keys import hash_texts
+from streamkit.mds.decoder import Decoder
+from streamkit.mds.schema import EncodedSample, Schema
 from streamkit.order.hashing import Hashes, Ints
 from streamkit.sources.base import Skip, Source, own_key
 from streamkit.sources.chunks import Chunk, ChunkedSource, ChunkReader, row_key
-from streamkit.write.encode.samples import SampleEncoder, SampleMaker, sample_digest
+from streamkit.write.encode.samples import SampleEncoder, SampleMaker, cells_digest, sample_digest
 from streamkit.write.encode.sink import Receipt
 from streamkit.write.plan.workforce import Workforce
 
@@ -40,6 +43,7 @@ class _Stretch(NamedTuple):
 class _Surveyor:
     maker: SampleMaker
     encoder: SampleEncoder | None
+    compared: Schema | None
 
     @property
     def reader(self) -> SampleMaker:
@@ -52,28 +56,40 @@ class _Surveyor:
         places, found, digests = [], [], []
         for made in self.maker.make(addresses, keys or [row_key(name, row) for name, row, _ in addresses]):
             for sample in self.encoder.each(addresses, [made], Receipt()) if self.encoder else ():
-                digests.append(
-                    0
-                    if isinstance(sample, Skip)
-                    else sample_digest(xxh3_64_intdigest(sample.data), sample.nulls)
-                )
+                digests.append(0 if isinstance(sample, Skip) else self._digest(sample))
             places.append(made.place)
             found.append(own_key(made.sample) or made.key)
         yield Survey(task.indices[places], hash_texts(found), np.array(digests, np.uint64))
 
+    def _digest(self, sample: EncodedSample) -> int:
+        if self.compared:
+            return cells_digest(self.compared, self._decoder.split(sample.data), sample.nulls)
+        return sample_digest(xxh3_64_intdigest(sample.data), sample.nulls)
+
+    @cached_property
+    def _decoder(self) -> Decoder:
+        assert self.encoder is not None
+        return Decoder(self.encoder.schema)
+
 
 def survey(
-    source: Source, indices: Ints, maker: SampleMaker, encoder: SampleEncoder | None, workforce: Workforce
+    source: Source,
+    indices: Ints,
+    maker: SampleMaker,
+    encoder: SampleEncoder | None,
+    workforce: Workforce,
+    compared: Schema | None = None,
 ) -> Survey:
     """By ascending index.
 
-    There are digests only with an `encoder`, and 0 is that of a sample that is skipped.
+    There are digests only with an `encoder`, and 0 is that of a sample that is skipped. They are of the
+    `compared` columns, or of all.
     """
     if maker.transform and maker.transform.batch_size:  # so that each row is known by what it was made from
         maker = replace(maker, transform=replace(maker.transform, batch_size=1))
     found = [Survey(np.zeros(0, np.int64), np.zeros(0, np.uint64), np.zeros(0, np.uint64))]
     tasks, count = _stretches(source, indices), -(-len(indices) // _AT_ONCE)
-    results = workforce.run(_Surveyor(maker, encoder), tasks, count)
+    results = workforce.run(_Surveyor(maker, encoder, compared), tasks, count)
     with closing(results), workforce.bar("Checking", len(indices)) as bar:
         for part in results:
             found.append(part)
