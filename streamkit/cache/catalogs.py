@@ -1,4 +1,4 @@
-"""Catalogs on the local disk: a dataset's own is cached like a shard, and one that was built here is kept."""
+"""Catalogs on the local disk: a dataset's own is cached, and one that was built here is kept."""
 
 import os
 import tempfile
@@ -10,7 +10,7 @@ from typing import IO
 from xxhash import xxh3_64_hexdigest
 
 from streamkit import system
-from streamkit.cache.folder import CacheFolder
+from streamkit.cache.folder import CacheFolder, extract_of
 from streamkit.cache.provider import Origin
 from streamkit.errors import NotFoundError
 from streamkit.mds.hashes import OWN_HASH
@@ -50,18 +50,19 @@ def _open_if_sound(path: Path, info: FileInfo, stack: ExitStack) -> IO[bytes] | 
 
 @contextmanager
 def open_catalog(origin: Origin, info: FileInfo, cache: CacheFolder) -> Iterator[IO[bytes]]:
-    """The checked file. It is read in place, or through the cache if that has room to spare."""
-    name, folder = f"{info.hashes[OWN_HASH]}-{info.size}", origin.stores[0].folder
+    """The checked file. It is read in place, or through the cache unless it is larger than that."""
+    name, folder = extract_of(info.hashes[OWN_HASH]), origin.stores[0].folder
+    path = folder / info.name if folder else cache.file(name, "part")
     with ExitStack() as stack:
         with cache.explained():
-            file = _open_if_sound(folder / info.name, info, stack) if folder else None
-            # The claim keeps the file from being evicted while it is read.
-            claimed = not folder and stack.enter_context(cache.claim(name, needed=False))
-            if claimed and not (file := _open_if_sound(cache.file(name), info, stack)):
-                _download(origin, info, part := cache.file(name, "part"))
-                file = stack.enter_context(system.open_reader(part))
-                with suppress(OSError):  # it is only kept for the next time
-                    cache.admit(name, file.fileno(), origin.url)
+            is_cached = not folder and (path.exists() or info.size <= cache.capacity(0) // 2)
+            if is_cached:  # the claim keeps the file from being evicted while it is read
+                stack.enter_context(cache.claim(name, growth=0 if path.exists() else info.size))
+            file = _open_if_sound(path, info, stack) if folder or is_cached else None
+            if is_cached and not file:
+                _download(origin, info, path)
+                if file := _open_if_sound(path, info, stack):
+                    system.set_label(file.fileno(), cache.SOURCE, origin.url)
             if not file:
                 path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="streamkit-")), info.name)
                 _download(origin, info, path)

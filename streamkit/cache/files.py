@@ -4,7 +4,6 @@ import mmap
 import os
 import threading
 import weakref
-from bisect import bisect_left, bisect_right
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -39,30 +38,6 @@ def read_exactly(fd: int, start: int, end: int) -> bytes:
             raise ValueError("it is cut short")
         data += more
     return data
-
-
-def sound_spans(info: ShardInfo, fd: int) -> list[tuple[int, int]]:
-    """What a part of a shard already holds: the header, and the samples that match its checksums."""
-    spans: list[tuple[int, int]] = []
-
-    def read(start: int, end: int) -> bytes:
-        spans.append((start, end))
-        return read_exactly(fd, start, end)
-
-    if info.zipped or not info.header_hash or not 0 < os.fstat(fd).st_size <= info.raw.size:
-        return []
-    try:
-        header = read_header(info, read)
-    except ValueError:
-        return []
-    offsets, checksums = header.offsets, header.checksums
-    with suppress(OSError):
-        for start, end in system.data_spans(fd):
-            for row in range(bisect_left(offsets, start), bisect_right(offsets, end) - 1):
-                span = offsets[row], offsets[row + 1]
-                if checksums is not None and xxh3_64_intdigest(read_exactly(fd, *span)) == checksums[row]:
-                    spans.append(span)
-    return spans
 
 
 class Fingerprint(NamedTuple):

@@ -1,8 +1,9 @@
 """The cache folder, shared by processes through file locks alone.
 
 Its files are `KEY-SIZE.shard`, the `.part` that becomes one, the `.claim` that a process locks while it
-downloads or pins that shard, and `.lease`s. Each `KEY-SIZE` counts once against the limit. The folder's own
-`lock` is held only to list it and to claim room: downloads and deletions happen outside it.
+downloads or pins that shard, and `.lease`s. Each `KEY-SIZE` counts once against the limit. An *extract*,
+such as a few samples of a shard or a catalog, is `KEY-0.part`, and counts for what it holds on the disk. The
+folder's own `lock` is held only to list it and to claim room: downloads and deletions happen outside it.
 """
 
 import errno
@@ -12,8 +13,9 @@ import re
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,12 +34,14 @@ from streamkit.threads import Cancelled, cancellation
 from streamkit.units import GB, format_size
 
 _OURS = re.compile(r"([0-9a-f]{16}-\d+)\.(shard|part|claim|lease)")
-_SOURCE = "streamkit.source"
 _LARGEST_MARGIN = 5 * GB
 # In a folder of more files than this, a running total saves listing it for every download.
 _QUICK_TO_LIST = 256
 _TOTAL_BYTES, _DISK_BLOCK = 8, 4096
 _BRIEFLY, _CEILING_LASTS = 0.5, 5.0  # seconds
+_MOVED_LATELY = 5.0  # seconds, after which a download or a rank is no longer waited for
+#: Extracts cost a request for each few samples, so they outlast shards while they take under this share.
+_EXTRACTS_SHARE = 0.25
 
 
 #: The names in the folder, by kind.
@@ -48,12 +52,22 @@ def _entries(files: _Files) -> set[str]:
     return files["shard"] | files["part"] | files["claim"] | files["lease"]
 
 
-def _size_of_all(names: Iterable[str]) -> int:
-    return sum(map(size_of, names))
-
-
 def size_of(name: str) -> int:
+    """0 for an extract."""
     return int(name[17:])
+
+
+def extract_of(name: str) -> str:
+    """It begins like the shard's own name, so that leases speak for both."""
+    return f"{name[:16]}-0"
+
+
+def _is_extract(name: str) -> bool:
+    return name.endswith("-0")
+
+
+def _nothing() -> None:
+    pass
 
 
 class CachedShard(NamedTuple):
@@ -65,6 +79,9 @@ class CachedShard(NamedTuple):
 
 class CacheFolder:
     """Gives shards room on disk within a limit, and evicts those that will be needed last."""
+
+    #: The label on a file that names its dataset, only for `streamkit cache list`.
+    SOURCE = "streamkit.source"
 
     def __init__(self, local: Location | None = None, limit: int | None = None) -> None:
         base = local or os.environ.get("STREAMKIT_CACHE") or platformdirs.user_cache_dir("streamkit")
@@ -88,8 +105,9 @@ class CacheFolder:
 
     def adopt(self, names: Iterable[str]) -> None:
         """Say which shards this job reads, and show its limit to other jobs for as long as it lives."""
-        self._own = frozenset(names)
-        self._dataset = xxh3_64_hexdigest(" ".join(sorted(self._own)).encode())
+        shards = sorted(set(names))
+        self._own = frozenset([*shards, *map(extract_of, shards)])
+        self._dataset = xxh3_64_hexdigest(" ".join(shards).encode())
         if self._own:
             with suppress(OSError), self._locked():
                 self._announce()
@@ -118,7 +136,20 @@ class CacheFolder:
             ) from None
 
     def used(self) -> int:
-        return _size_of_all(_entries(self._list()))
+        return self._charge(_entries(self._list()))
+
+    def _charge(self, names: Iterable[str]) -> int:
+        """What these count against the limit."""
+        return sum(size_of(name) or self._extract_size(name) for name in names)
+
+    def _extract_size(self, name: str) -> int:
+        """What it holds; or what it will hold, which its claim says."""
+        held = claimed = 0
+        with suppress(OSError):
+            held = system.disk_use(self.file(name, "part"))
+        with suppress(OSError):
+            claimed = int.from_bytes(system.read_locked(self.file(name, "claim"))[:_TOTAL_BYTES])
+        return max(held, claimed)
 
     def capacity(self, used: int, limit: float | None = None) -> int:
         """What the folder may grow to: the limit, or less if that would leave the disk no margin."""
@@ -127,18 +158,22 @@ class CacheFolder:
         return int(min(reach, limit or self.limit or math.inf))
 
     @contextmanager
-    def claim(self, name: str, needed: bool = True) -> Iterator[bool]:
-        """Hold room for a shard, and the sole right to write or evict it.
+    def claim(
+        self, name: str, needed: bool = True, on_room: Callable[[], None] = _nothing, growth: int = 0
+    ) -> Iterator[bool]:
+        """Hold room for a shard or for an extract's `growth`, and the sole right to write or evict it.
 
         One that is not `needed` yet displaces nothing that will be read soon, and may get False instead.
+        `on_room` is called once it has its room, through this claim or another's.
         """
-        if (fd := self._take_claim(name, needed)) is None:
+        if (fd := self._take_claim(name, needed, True, on_room, growth)) is None:
             yield False
             return
         try:
+            on_room()
             yield True
         finally:
-            self._release(name, fd)
+            self._release(name, fd, keep_part=_is_extract(name))
 
     @contextmanager
     def part(self, name: str, may_evict: bool) -> Iterator[FileTarget | None]:
@@ -160,32 +195,49 @@ class CacheFolder:
             if fd is not None:
                 self._release(name, fd, kept)
 
-    def _take_claim(self, name: str, needed: bool, may_evict: bool = True) -> int | None:
+    def _take_claim(
+        self,
+        name: str,
+        needed: bool,
+        may_evict: bool,
+        on_room: Callable[[], None] = _nothing,
+        growth: int = 0,
+    ) -> int | None:
         path = self.file(name, "claim")
         # Holders wait for nothing but the store, so this cannot deadlock.
         for _ in attempts(path):
             if descriptors.is_held(path):
+                on_room()
                 continue
-            with self._room_for(name, needed, may_evict) as found:
+            with self._room_for(name, needed, may_evict, growth) as found:
                 if found:
                     with suppress(BlockingIOError):  # a rival was first
-                        return descriptors.hold(path)
+                        return self._hold_claim(name, growth)
                     continue
                 if not needed:
                     break
-                blocker = self._busy_claim(size_of(name))
+                blocker = self._busy_claim(size_of(name) + growth)
             for _ in attempts(blocker):
                 if not descriptors.is_held(blocker):
                     break
         return None
 
+    def _hold_claim(self, name: str, growth: int) -> int:
+        size = growth and self._extract_size(name) + growth
+        fd = descriptors.hold(self.file(name, "claim"))
+        if size:
+            with suppress(OSError):
+                os.write(fd, size.to_bytes(_TOTAL_BYTES))
+        return fd
+
     @contextmanager
-    def _room_for(self, name: str, needed: bool, may_evict: bool = True) -> Iterator[bool]:
+    def _room_for(self, name: str, needed: bool, may_evict: bool = True, growth: int = 0) -> Iterator[bool]:
         """Evict until `name` fits, if it can, and say under the folder's lock whether it does."""
         while True:
             with self._locked() as lock:
                 counted = any(self.file(name, kind).exists() for kind in ("shard", "part", "claim"))
-                victims = [] if counted else self._victims(lock, size_of(name), needed)
+                size = growth or size_of(name) * (not counted)
+                victims = self._victims(lock, name, size, needed) if size else []
                 if not (victims and may_evict):
                     yield victims == []
                     return
@@ -197,7 +249,7 @@ class CacheFolder:
             with suppress(OSError):
                 if descriptors.is_at(fd, path):
                     if not keep_part:
-                        system.remove(self.file(name, "part"), missing_ok=True)
+                        self.remove(name, "part")
                     # Under the lock, or a listing might miss both the claim and the shard that it became.
                     # Cancelled work does not wait for it, and leaves an empty file for the next sweep.
                     with suppress(Cancelled), self._locked(grace=_BRIEFLY):
@@ -210,14 +262,14 @@ class CacheFolder:
         part = self.file(name, "part")
         if not descriptors.is_at(fd, part):  # it was deleted, and may be another job's by now
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
-        system.set_label(fd, _SOURCE, source)  # only for `streamkit cache list`
+        system.set_label(fd, self.SOURCE, source)
         system.replace(part, self.file(name))
 
     def drop_part(self, name: str) -> None:
         """Remove a part that nobody is downloading."""
         with suppress(OSError):
             if not descriptors.is_held(self.file(name, "claim")):
-                system.remove(self.file(name, "part"))
+                self.remove(name, "part")
 
     def remove(self, name: str, kind: str = "shard") -> None:
         with suppress(FileNotFoundError):
@@ -246,9 +298,12 @@ class CacheFolder:
         return None
 
     def contents(self) -> list[CachedShard]:
+        files = self._list()
+        paths = {name: self.file(name) for name in files["shard"]}
+        paths |= {name: self.file(name, "part") for name in filter(_is_extract, files["part"])}
         return [
-            CachedShard(system.label(self.file(name), _SOURCE) or "(source not recorded)", size_of(name))
-            for name in self._list()["shard"]
+            CachedShard(system.label(path, self.SOURCE) or "(source not recorded)", self._charge([name]))
+            for name, path in paths.items()
         ]
 
     def clear(self) -> int:
@@ -302,7 +357,7 @@ class CacheFolder:
                     files[kind].remove(name)
         return files
 
-    def _victims(self, lock: int, size: int, needed: bool) -> list[str] | None:
+    def _victims(self, lock: int, name: str, size: int, needed: bool) -> list[str] | None:
         """What to evict before `size` bytes fit, or None if they cannot. With no victim they are counted."""
         # The total only ever counts too much, so a crash or a deleted file costs a listing and no more.
         used = int.from_bytes(system.read_at(lock, _TOTAL_BYTES, 0))
@@ -311,11 +366,12 @@ class CacheFolder:
         if not many or used + size > self.capacity(used, self._ceiling if recent else None):
             files, self._listed_at = self._sweep(), time.monotonic()
             many = len(_entries(files)) > _QUICK_TO_LIST
-            used = _size_of_all(_entries(files)) + _TOTAL_BYTES * many
+            used = self._charge(_entries(files)) + _TOTAL_BYTES * many
             capacity, evictable = self._share(files, used)
             if used + size > capacity:
                 spare = self.capacity(used) // 100 * many
-                return self._choose(evictable, files, used + size - capacity, spare, needed)
+                names = [other for other in evictable if other != name]
+                return self._choose(names, files, capacity, used + size - capacity, spare, needed)
         if many:
             system.write_at(lock, (used + size).to_bytes(_TOTAL_BYTES), 0)
         else:
@@ -329,34 +385,61 @@ class CacheFolder:
         """
         limit = self.limit or math.inf
         larger = [job for job in limits.running(self.path, files["other"]) if job.size > limit]
-        beside_others = limit + _size_of_all(_entries(files) - self._own) if larger else limit
+        beside_others = limit + self._charge(_entries(files) - self._own) if larger else limit
         if any(job.dataset == self._dataset for job in larger):
             beside_others = math.inf
         self._ceiling = min(beside_others, max((job.size for job in larger), default=limit))
         # The room that downloads have claimed may still show as free, and each will fill its last block.
-        arriving = (files["claim"] | files["part"]) - files["shard"]
-        claimed = _size_of_all(arriving) + _DISK_BLOCK * len(arriving)
+        arriving = (files["claim"] | set(filterfalse(_is_extract, files["part"]))) - files["shard"]
+        claimed = self._charge(arriving) + _DISK_BLOCK * len(arriving)
         capacity = self.capacity(used - claimed, self._ceiling)
         evictable = (files["shard"] | files["part"]) - files["claim"]
         return capacity, list(evictable & self._own if larger and capacity == beside_others else evictable)
 
     def _choose(
-        self, names: list[str], files: _Files, excess: int, spare: int, needed: bool
+        self, names: list[str], files: _Files, capacity: int, excess: int, spare: int, needed: bool
     ) -> list[str] | None:
         """Those that free `excess` bytes, and `spare` more if that is harmless."""
+        if self._must_let_others_catch_up(files):
+            return None
         distance, kept = leases.rate(names, map(self._read, files["lease"]))
+        sizes = np.array([self._charge([name]) for name in names], np.int64)
+        is_extract = np.array(list(map(_is_extract, names)), bool)
+        spared = is_extract & (sizes[is_extract].sum() <= _EXTRACTS_SHARE * capacity)
         age = np.zeros(len(names))
         for place in np.flatnonzero(np.isinf(distance))[:64]:  # a sample of the unwanted is enough
             with suppress(OSError):
                 age[place] = -self.file(names[place]).stat().st_mtime
-        whole = np.array([name in files["shard"] for name in names], bool)  # a part is mostly empty room
+        # Any other part is mostly empty room.
+        filled = is_extract | np.array([name in files["shard"] for name in names], bool)
         victims, freed = [], 0
-        for place in np.lexsort((-age, age == 0, -distance, whole, kept)):
-            if freed >= excess + spare or (kept[place] and (freed >= excess or not needed)):
+        for place in np.lexsort((-age, age == 0, -distance, spared, filled, kept)):
+            is_precious = kept[place] or spared[place]
+            if freed >= excess + spare * (not is_precious):
+                break
+            if kept[place] and (not needed or self._is_downloading(files)):
                 break
             victims.append(names[place])
-            freed += size_of(names[place])
+            freed += sizes[place]
         return victims if freed >= excess else None
+
+    def _is_downloading(self, files: _Files) -> bool:
+        """Whether a download is moving, whose shard may be a better one to evict."""
+        return any(
+            _moved_lately(self.file(name, kind)) for name in files["claim"] for kind in ("claim", "part")
+        )
+
+    def _must_let_others_catch_up(self, files: _Files) -> bool:
+        """Whether this process is so far ahead of another rank that it would evict what that one needs."""
+        ours, theirs = list[leases.Progress](), list[leases.Progress]()
+        for name in files["lease"]:
+            path = self.file(name, "lease")
+            progress = leases.Progress.of(self._read(name))
+            if progress and descriptors.is_ours(path):
+                ours.append(progress)
+            elif progress and _moved_lately(path):
+                theirs.append(progress)
+        return any(own.outruns(other) for own in ours for other in theirs)
 
     def _read(self, lease: str) -> bytes:
         try:
@@ -375,6 +458,13 @@ class CacheFolder:
                 f"The cache {self.path} has room for {format_size(capacity)}, but one shard takes "
                 f"{format_size(size)}. Free some disk space, or give `local` a larger disk."
             )
-        for name in files["lease"]:
-            system.remove(self.file(name, "lease"), missing_ok=True)
+        if not files["shard"] | files["part"]:  # or the claim that was in the way has just ended
+            for name in files["lease"]:
+                system.remove(self.file(name, "lease"), missing_ok=True)
         return self.path / "nothing"
+
+
+def _moved_lately(path: Path) -> bool:
+    with suppress(OSError):
+        return abs(time.time() - path.stat().st_mtime) < _MOVED_LATELY
+    return False

@@ -5,6 +5,7 @@ A lease is advice: a wrong or missing one costs a download, never a wrong sample
 
 import struct
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,14 +14,42 @@ from streamkit.order.hashing import Ints
 
 Tags = NDArray[np.uint32]
 
-#: The loader's position, how far ahead of it shards are prefetched, and where its epoch ends.
-#: The position is a whole number, so its first byte is the zero that `system.read_locked` gives for it.
-HEADER = struct.Struct("<3d")
+_HEADER = struct.Struct("<5d")
 _ROW = np.dtype([("tag", "<u4"), ("first", "<f4"), ("last", "<f4")])
+
+
+class Progress(NamedTuple):
+    """The start of a lease. Positions count from the start of the epoch."""
+
+    #: It is a whole number, so its first byte is the zero that `system.read_locked` gives for it.
+    now: float
+    #: How far ahead of that shards are prefetched.
+    horizon: float
+    end: float
+    epoch: float
+    #: How far it may be ahead of another rank, with the shards that lie between them still in the cache.
+    lead: float
+
+    def to_bytes(self) -> bytes:
+        return _HEADER.pack(*self)
+
+    @staticmethod
+    def of(lease: bytes) -> "Progress | None":
+        is_whole = len(lease) >= _HEADER.size and not (len(lease) - _HEADER.size) % _ROW.itemsize
+        return Progress(*_HEADER.unpack_from(lease)) if is_whole else None
+
+    def outruns(self, other: "Progress") -> bool:
+        """Whether it is past its `lead` over a rank of the same run, which has epochs of the same length."""
+        ahead = (self.epoch - other.epoch) * self.end + self.now - other.now
+        return self.end == other.end and ahead > self.lead
 
 
 def tag_of(name: str) -> int:
     return int(name[:8], 16)
+
+
+def size_for(visits: int) -> int:
+    return _HEADER.size + visits * _ROW.itemsize
 
 
 def encode(tags: Tags, first: Ints, last: Ints) -> bytes:
@@ -38,10 +67,10 @@ def rate(names: list[str], leases: Iterable[bytes]) -> tuple[NDArray[np.float64]
     distance = np.full(len(known), np.inf)
     near, begun, pending = (np.zeros(len(known), bool) for _ in range(3))
     for lease in leases:
-        if len(lease) < HEADER.size or (len(lease) - HEADER.size) % _ROW.itemsize:
+        if (progress := Progress.of(lease)) is None:
             continue
-        now, horizon, end = HEADER.unpack_from(lease)
-        rows = np.frombuffer(lease, _ROW, offset=HEADER.size)
+        now, horizon, end, *_ = progress
+        rows = np.frombuffer(lease, _ROW, offset=_HEADER.size)
         rows = rows[np.isin(rows["tag"], known)]
         shards = np.searchsorted(known, rows["tag"])
         wait, coming = np.maximum(rows["first"] - np.float64(now), 0), rows["last"] >= np.float64(now)

@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 import math
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from streamkit import system
 from streamkit.cache import descriptors, leases, sizing
-from streamkit.cache.reader import ShardReader
+from streamkit.cache.shard_files import Fetch, ShardFiles
 from streamkit.open_files import most_downloads
 from streamkit.order.hashing import Ints
-from streamkit.order.sequence import Order, Visits
+from streamkit.order.plan import BatchPlan
+from streamkit.order.sequence import Visits
 from streamkit.stores.transfer.download import RANGE_SIZE
 from streamkit.threads import Cancellation, Cancelled
 from streamkit.units import MB
@@ -28,26 +33,50 @@ _fetching: set[int] = set()  # the threads that are fetching a shard, for any lo
 system.at_fork(after_in_child=_fetching.clear)
 
 
+#: Gives the rows of a file that are read between two positions, or None to have all of it.
+RowsOf = Callable[[int, int, int], Ints | None]
+
+
+class _Visit(NamedTuple):
+    """A file that is to be fetched."""
+
+    first: int
+    number: int  # tells equal ones apart
+    file: int
+    last: int
+    rows_of: RowsOf
+
+
 class Prefetcher:
     """Fetches shards on threads ahead of a loader, and tells the cache which ones it will need."""
 
-    def __init__(self, shards: ShardReader, order: Order, in_flight: int, cancellation: Cancellation) -> None:
-        demand, shards = sizing.CacheDemand.of(shards, order), shards.files
+    def __init__(
+        self,
+        shards: ShardFiles,
+        demand: sizing.CacheDemand,
+        plan: BatchPlan,
+        in_flight: int,
+        cancellation: Cancellation,
+    ) -> None:
         # Weakly, or threads that are slow to end would keep a dropped dataset's limit in force.
-        self._shards: ShardReader = weakref.proxy(shards)
+        self._shards: ShardFiles = weakref.proxy(shards)
         self._cancellation, lock = cancellation, threading.RLock()
         self._changed = threading.Condition(lock)  # notified when a download has ended
         with shards.cache.explained():
             capacity = shards.cache.capacity(shards.cache.used())
-        self._horizon = sizing.horizon(demand, order, capacity, in_flight)
+        self._horizon = sizing.horizon(demand, plan.order, capacity, in_flight)
+        self._lead = sizing.lead(demand, plan, capacity, self._horizon)
         # Where the dataset only just fits, a lease would push out a shard, and nothing else will.
         self._publishes = not 0 <= capacity - demand.whole < 1024 * len(shards.names)
         self._tags = np.array([leases.tag_of(name or "0") for name in shards.names], np.uint32)
         self._visits = Visits.join([])
-        self._waiting: list[tuple[int, int]] = []  # a heap of (first position, shard)
-        self._running: list[tuple[int, int]] = []
+        self._waiting: list[_Visit] = []  # a heap
+        self._running: list[_Visit] = []
+        #: Files get their room in order, or a later one could take that of the next.
+        self._placing: _Visit | None = None
+        self._numbers = itertools.count()
         self._reading: list[int] = []  # the first position of each chunk that is being read
-        self._next = self._now = self._base = self._end = 0
+        self._next = self._now = self._base = self._end = self._epoch = 0
         self._paused_until = 0
         self._lease: tuple[Path, int] | None = None
         self._largest = int(shards.cached_sizes.max())
@@ -61,31 +90,33 @@ class Prefetcher:
             self._started = True
             self._wake()
 
-    def foresee(self, visits: Visits, fetch: bool = True) -> None:
-        """Add later visits. Without `fetch` they only steer eviction."""
+    def foresee(self, visits: Visits, rows_of: RowsOf | None) -> None:
+        """Add later visits to files. Without `rows_of` they only steer eviction."""
         visits = Visits(*(column[self._shards.cached_sizes[visits.shards] > 0] for column in visits))
         with self._changed:
             self._visits = Visits.join([self._visits, visits])
-            if fetch:
-                self._waiting += zip(visits.first.tolist(), visits.shards.tolist(), strict=True)
+            if rows_of:
+                files, first, last = (column.tolist() for column in visits)
+                self._waiting += map(_Visit, first, self._numbers, files, last, itertools.repeat(rows_of))
                 heapq.heapify(self._waiting)
                 self._wake()
 
-    def publish(self, start: int, end: int) -> None:
-        """Tell the cache what is foreseen, and that the epoch being read runs from `start` to `end`."""
+    def publish(self, epoch: int, start: int, end: int) -> None:
+        """Tell the cache what is foreseen, and that the `epoch` being read runs from `start` to `end`."""
         with self._changed:
             shards, first, last = self._visits
             kept = last >= min(start, self._now)
             self._visits = shards, first, last = Visits(shards[kept], first[kept], last[kept])
         if not self._publishes:
             return
-        header = leases.HEADER.pack(self._now - start, self._horizon, end - start)
+        header = leases.Progress(self._now - start, self._horizon, end - start, epoch, self._lead).to_bytes()
         rows = leases.encode(self._tags[shards], first - start, last - start)
         with self._cancellation.awaited():
             lease = self._shards.cache.lease(header + rows)
             with self._changed:
                 if not self._cancellation.cancelled:
                     self._lease, lease, self._base, self._end = lease, self._lease, start, end
+                    self._epoch = epoch
             _end_lease(lease)
 
     def move_to(self, position: int) -> None:
@@ -126,15 +157,16 @@ class Prefetcher:
         if now > self._now:
             self._now = now
             if self._lease:
-                header = leases.HEADER.pack(now - self._base, self._horizon, self._end - self._base)
+                length = self._end - self._base
+                progress = leases.Progress(now - self._base, self._horizon, length, self._epoch, self._lead)
                 with suppress(OSError):
-                    system.write_at(self._lease[1], header, 0)
+                    system.write_at(self._lease[1], progress.to_bytes(), 0)
             self._wake()
 
     @property
     def _frontier(self) -> float:
         """Every position before this has its shard on disk. Call with the lock held."""
-        return min((first for first, _ in (*self._running, *self._waiting[:1])), default=math.inf)
+        return min((visit.first for visit in (*self._running, *self._waiting[:1])), default=math.inf)
 
     def close(self) -> None:
         """Call after the cancellation has come."""
@@ -162,8 +194,8 @@ class Prefetcher:
     def _is_due(self) -> bool:
         if not self._waiting or not self._started or self._error or self._cancellation.cancelled:
             return False
-        distance = self._waiting[0][0] - self._now
-        if distance > self._horizon or len(self._running) >= self._most_running():
+        distance = self._waiting[0].first - self._now
+        if self._placing or distance > self._horizon or len(self._running) >= self._most_running():
             return False
         if len(_fetching) >= most_downloads():  # no loader waits for another's downloads, which may hang
             return distance <= 0 and not self._running
@@ -175,17 +207,17 @@ class Prefetcher:
                 self._wanted.wait_for(lambda: self._cancellation.cancelled or self._is_due())
                 if self._cancellation.cancelled:
                     return
-                first, shard = visit = heapq.heappop(self._waiting)
+                self._placing = visit = heapq.heappop(self._waiting)
+                first = visit.first
                 self._running.append(visit)
                 _fetching.add(threading.get_ident())
                 needed = first <= self._now
                 due = 0 if needed else time.monotonic()
                 self._idle -= 1
-                self._wake()
             failure = None
             try:
                 with self._cancellation.applied():
-                    fetched = self._shards.fetch(shard, needed, due)
+                    fetched = self._fetch(visit, needed, due)
             except Cancelled:
                 return
             except Exception as error:
@@ -202,7 +234,23 @@ class Prefetcher:
                         self._error = self._error or failure
                     # A failed shard is tried again when it is needed: the store may be back by then.
                     self._paused_until = first if failure else self._now + self._horizon // 8 + 1
+                self._placed(visit)
                 self._changed.notify_all()
+
+    def _fetch(self, visit: _Visit, needed: bool, due: float) -> bool:
+        files = self._shards
+        # Where it may be evicted, a whole file does not stand in for the extract that would stay.
+        is_settled = files.fit and files.is_local(visit.file)
+        rows = None if is_settled else visit.rows_of(visit.file, visit.first, visit.last)
+        if rows is not None and not len(rows):
+            return True
+        return files.fetch(Fetch(visit.file, rows, needed, due, partial(self._placed, visit)))
+
+    def _placed(self, visit: _Visit) -> None:
+        with self._changed:
+            if self._placing is visit:
+                self._placing = None
+                self._wake()
 
 
 def _end_lease(lease: tuple[Path, int] | None) -> None:

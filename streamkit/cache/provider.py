@@ -5,25 +5,29 @@ import logging
 import os
 import threading
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from streamkit import system
-from streamkit.cache.files import Fingerprint, OpenShard, chunks, read_exactly, sound_spans, trailer_size
-from streamkit.errors import ConfigError, DataError, NotFoundError, StoreError, StreamkitError
+from streamkit.cache.files import Fingerprint, OpenShard, chunks, read_exactly, trailer_size
+from streamkit.cache.partial import Head, sound_spans
+from streamkit.errors import ConfigError, DataError, NotFoundError, StoreError, StreamkitError, TransientError
 from streamkit.mds.hashes import best_hash, digest
 from streamkit.mds.index import Index, damaged, find_splits, read_index, read_version
 from streamkit.mds.shard import FileInfo, ShardInfo, read_header
 from streamkit.stores import Store, with_retries
-from streamkit.stores.transfer.download import Download
-from streamkit.stores.transfer.request import FileTarget
+from streamkit.stores.faults import RangeError
+from streamkit.stores.transfer.download import Download, side_by_side, split
+from streamkit.stores.transfer.request import FileTarget, MemoryTarget, Span, Transfer
 from streamkit.threads import cancellation, interruptibly, threaded
 from streamkit.units import KB
 
+T = TypeVar("T")
 log = logging.getLogger("streamkit")
 
 _SHARDS_COMPARED, _BYTES_COMPARED = 4, 64 * KB
@@ -44,10 +48,18 @@ def _is_hashed(info: ShardInfo) -> bool:
     return best_hash(info.raw.hashes) is not None
 
 
-class Origin:
-    """Gives one dataset's shards, verified against the index that it opened, from any of its mirrors.
+class RangesFailed(Exception):
+    """Some samples cannot be had by range.
 
-    With `in_place`, files are read where they lie if they can be.
+    The whole shard's download finds a mirror, or says what is wrong.
+    """
+
+
+class Origin:
+    """The provider of one dataset's shards, whole or by range, from any of its mirrors.
+
+    They are verified against the index that it opened. With `in_place`, files are read where they lie if
+    they can be.
     """
 
     def __init__(self, stores: Sequence[Store], in_place: bool, version: int | None = None) -> None:
@@ -147,10 +159,54 @@ class Origin:
             "again; otherwise restore the shard, or give a mirror in `remote`."
         )
 
-    def download(self, shard: int, file: FileTarget, due: float) -> int:
+    def download_head(self, shard: int, due: float) -> Head:
+        """Raises `RangesFailed`."""
+        info = self.index.shards[shard]
+
+        def read(store: Store, start: int, end: int) -> bytes:
+            target = MemoryTarget(start, end)
+            _request_range(store, info.raw.name, target.write, due, (start, end))
+            return target.value()
+
+        return self._by_range(lambda store: Head.read(info, partial(read, store)))
+
+    def download_rows(self, shard: int, head: Head, rows: list[int], file: FileTarget, due: float) -> int:
+        """Put those of `rows` in `file` that it lacks. Gives the bytes fetched, or raises `RangesFailed`."""
+        name, fetched = self.index.shards[shard].raw.name, []
+
+        def write(offset: int, chunk: bytes) -> None:
+            file.write(offset, chunk)
+            fetched.append(len(chunk))
+
+        def attempt(store: Store) -> None:
+            spans = head.missing(rows, file.fd)
+            pieces = [piece for start, end in spans for piece in split(max(start, len(head.data)), end)]
+            side_by_side(partial(_request_range, store, name, write, due), pieces)
+            if spans and head.missing(rows, file.fd):
+                raise ValueError("a sample does not match its checksum")
+
+        self._by_range(attempt)
+        return sum(fetched)
+
+    def _by_range(self, action: Callable[[Store], T]) -> T:
+        """`action` with retries and mirrors, for as long as its failures are of the passing kind."""
+
+        def attempt(store: Store) -> T:
+            try:
+                if store.cheap_ranges:
+                    return interruptibly(partial(action, store))
+            except (StoreError, DataError, ValueError) as error:
+                if isinstance(error, TransientError):
+                    raise
+            raise RangesFailed
+
+        return with_retries(self.stores, attempt)
+
+    def download(self, shard: int, file: FileTarget, due: float, thorough: bool) -> int:
         """Put the shard in `file`, verified and unpacked, from the first mirror that has it whole.
 
         Sound samples that `file` already holds are not fetched again. Gives the bytes that were fetched.
+        Samples that have checksums are checked as they are read, so only a `thorough` one hashes them now.
         """
         info, size = self.index.shards[shard], self.index.shards[shard].stored.size
         present = sound_spans(info, file.fd)
@@ -165,7 +221,7 @@ class Origin:
                 interruptibly(lambda: download.attempt(store))
                 if not _is_hashed(info):
                     self._check_unhashed(store, info, file.fd)
-                _verify_and_unpack(info, file.fd)
+                _verify_and_unpack(info, file.fd, thorough)
             except NotFoundError:
                 raise NotFoundError(self._unreadable(store, info.stored.name, "it does not exist")) from None
             except ValueError as error:
@@ -183,7 +239,25 @@ class Origin:
             raise ValueError("it does not match the store's checksum")
 
 
-def _verify_and_unpack(info: ShardInfo, fd: int) -> None:
+def _request_range(
+    store: Store,
+    name: str,
+    write: Callable[[int, bytes], None],
+    due: float,
+    span: Span,
+    wanted: Callable[[], bool] | None = None,
+) -> None:
+    def refuse_whole_file(reply: Transfer) -> None:
+        if not reply.is_partial:
+            raise RangeError("The server ignores ranges.")
+
+    transfer = Transfer(span, write, refuse_whole_file)
+    store.request(name, transfer, due, wanted=wanted)
+    if transfer.is_partial and transfer.position < min(span[1], transfer.file_size or span[1]):
+        raise TransientError(f"Could not reach {store.url_of(name)} (a range was cut short).")
+
+
+def _verify_and_unpack(info: ShardInfo, fd: int, thorough: bool) -> None:
     size = os.fstat(fd).st_size
     if info.zipped:
         with _unpacking:
@@ -194,7 +268,7 @@ def _verify_and_unpack(info: ShardInfo, fd: int) -> None:
                 file.seek(0)
                 file.write(data)
             del data
-    else:
+    elif thorough or not info.header_hash or size != info.raw.size:
         info.raw.check(chunks(fd), size)
     offsets = read_header(info, partial(read_exactly, fd)).offsets
     if trailer_size(info):

@@ -1,29 +1,28 @@
 """All the shards of a dataset's streams, numbered in order, and the bytes of any sample in them."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
-from streamkit import system
-from streamkit.cache.files import OpenFiles, OpenShard, held_open
-from streamkit.cache.folder import CacheFolder, size_of
-from streamkit.cache.gather import PackedSamples, gather
-from streamkit.cache.provider import Origin
-from streamkit.errors import StreamkitError
+from streamkit.cache.files import OpenShard
+from streamkit.cache.folder import CacheFolder
+from streamkit.cache.partial import REQUEST_COST
+from streamkit.cache.provider import Origin, RangesFailed
+from streamkit.cache.shard_files import ShardFiles
+from streamkit.mds.decoder import Decoder
+from streamkit.mds.index import Layer
 from streamkit.order.hashing import Ints
 from streamkit.order.sequence import Visits
 from streamkit.stores.transfer.connections import LinkReport
-from streamkit.stores.transfer.request import FileTarget
-from streamkit.threads import cancellation
+from streamkit.units import MB
 
-T = TypeVar("T")
-
-#: A verified download may still be deleted or damaged in the cache before it is read.
-_TRIES = 5
+#: The delay of a request that runs alone, as the bytes that could have come in that time.
+_LONE_REQUEST_COST = MB // 2
+_SHORTEST_RUN = 4  # of consecutive samples, that shows a loop going through a shard
 
 
 class RawSample(NamedTuple):
@@ -34,159 +33,125 @@ class RawSample(NamedTuple):
 
 
 class ShardReader:
-    """Reads samples from the shards of all streams, and fetches a shard that is missing or damaged.
+    """Reads samples from the shards of all streams, each from the `layers` of its stream.
 
-    One that reads only some of a job's files is given the reader of them all, as `whole`.
+    A plain dataset has one layer, and each added column one more. A shard has a file for each layer.
     """
 
     def __init__(
-        self, origins: Sequence[Origin], cache: CacheFolder, whole: "ShardReader | None" = None
+        self, origins: Sequence[Origin], layers: Sequence[Sequence[Layer]], cache: CacheFolder
     ) -> None:
-        self.origins, self.cache = list(origins), cache
+        self.origins, self.layers, self.cache = list(origins), layers, cache
+        by_layer = [
+            origin.of(layer.index) for origin, own in zip(origins, layers, strict=True) for layer in own
+        ]
+        self.files = ShardFiles(by_layer, cache)
+        self.counts = self.files.counts
         self.infos = [info for origin in origins for info in origin.index.shards]
         counts = [len(origin.index.shards) for origin in origins]
         self.streams = np.repeat(np.arange(len(origins)), counts)
-        self._first = np.cumsum([0, *counts]).tolist()
         self.starts = np.cumsum([0, *(info.samples for info in self.infos)])
+        by_stream = np.split(np.arange(len(self.infos)), np.cumsum(counts)[:-1])
+        #: By file.
+        self.shard_of = np.concatenate(
+            [np.tile(s, len(own)) for s, own in zip(by_stream, layers, strict=True)]
+        )
+        #: By shard and by layer. A stream with fewer layers than others has -1 for the rest.
+        self.file_of = np.full((len(self.infos), max(map(len, layers))), -1)
+        first = 0
+        for shards, own in zip(by_stream, layers, strict=True):
+            files = np.arange(first, first := first + len(shards) * len(own))
+            self.file_of[shards, : len(own)] = files.reshape(len(own), -1).T
+        self.cached_sizes = self.by_shard(self.files.cached_sizes)
         #: The mean size of a sample as it is stored.
-        self.sample_bytes = max(sum(info.raw.size for info in self.infos) // max(int(self.starts[-1]), 1), 1)
-        #: Each shard's name in the cache; empty for one that is read in place.
-        self.names = [
-            "" if here else origin.cache_name(shard)
-            for origin in origins
-            for shard, here in enumerate(origin.in_place)
+        self.sample_bytes = max(
+            sum(info.raw.size for info in self.files.infos) // max(int(self.starts[-1]), 1), 1
+        )
+        self._decoders = [
+            [Decoder(layer.index.schema) for layer in own if origin.index.added]
+            for origin, own in zip(origins, layers, strict=True)
         ]
-        self.cached_sizes = np.array([size_of(name) if name else 0 for name in self.names], np.int64)
-        #: What this process has done: `bytes_fetched`, `cache_hits` and `cache_misses`.
-        self.counts: Counter[str] = Counter(bytes_fetched=0, cache_hits=0, cache_misses=0)
-        self._open = OpenFiles()
-        if whole:
-            self.counts = whole.counts
-        else:
-            cache.adopt(filter(None, self.names))
+        self._spent: Counter[int] = Counter()  # on samples that were read by number, by file
+        self._last, self._run = -2, 0
 
-    @property
-    def files(self) -> "ShardReader":
-        """The reader whose shards are what the cache holds. Added columns make several of one shard."""
-        return self
+    def by_shard(self, sizes: Sequence[int] | Ints) -> Ints:
+        """Sums a size of each file."""
+        return np.bincount(self.shard_of, sizes, len(self.infos)).astype(np.int64)
+
+    def files_of(self, shard: int) -> list[int]:
+        return [file for file in self.file_of[shard].tolist() if file >= 0]
 
     def file_visits(self, visits: Visits) -> Visits:
-        return visits
+        files = self.file_of[visits.shards]
+        places, layers = np.nonzero(files >= 0)
+        return Visits(files[places, layers], visits.first[places], visits.last[places])
 
     def locate(self, samples: Ints) -> tuple[Ints, Ints]:
         shards = np.searchsorted(self.starts, samples, "right") - 1
         return shards, samples - self.starts[shards]
 
-    def origin(self, shard: int) -> tuple[Origin, int]:
-        stream = self.streams[shard]
-        return self.origins[stream], shard - self._first[stream]
-
     def describe(self, sample: int) -> str:
-        shards, rows = self.locate(np.array([sample]))
-        store = self.origin(int(shards[0]))[0].stores[0]
-        return f"row {rows[0]} of {store.url_of(self.infos[shards[0]].stored.name)}"
-
-    def is_local(self, shard: int) -> bool:
-        with self.cache.explained():
-            return not self.names[shard] or self.cache.file(self.names[shard]).exists()
-
-    def fetch(self, shard: int, needed: bool, due: float) -> bool:
-        """Bring a shard into the cache. False if it is not `needed` yet and there is no room for it.
-
-        Of the shards that are being fetched, the one that is `due` first gets the connections first.
-        """
-        with cancellation().awaited(), self.cache.explained():
-            try:
-                return self._fetch(shard, needed, due)
-            except FileNotFoundError as error:
-                if type(error) is not FileNotFoundError:
-                    raise
-                return True  # the cache was deleted; `use` copes
-
-    def _fetch(self, shard: int, needed: bool, due: float) -> bool:
-        if not self.is_local(shard):
-            with self.cache.claim(self.names[shard], needed) as claimed:
-                if not claimed:
-                    return False
-                if not self.is_local(shard):
-                    self._download(shard, due)
-                    return True
-        self.counts["cache_hits"] += 1
-        return True
-
-    def _download(self, shard: int, due: float = 0) -> None:
-        origin, number = self.origin(shard)
-        with FileTarget(self.cache.file(self.names[shard], "part")) as file:
-            fetched = origin.download(number, file, due)
-            self.counts["bytes_fetched"] += fetched
-            self.counts["cache_misses"] += 1
-            self.cache.admit(self.names[shard], file.fd, origin.url)
+        (shard,), (row,) = self.locate(np.array([sample]))
+        store = self.origins[self.streams[shard]].stores[0]
+        return f"row {row} of {store.url_of(self.infos[shard].stored.name)}"
 
     def link(self) -> LinkReport:
         """How the connections have lately done, to the busiest of the servers that shards come from."""
         reports = (store.link() for origin in self.origins for store in origin.stores)
         return max(reports, key=lambda report: (bool(report.limited_by), report.bytes_per_second))
 
-    def _file(self, shard: int, fresh: bool = False) -> OpenShard:
-        if not fresh and (file := self._open.get(shard)) is not None:
-            return file
-        self._open.drop(shard)
-        origin, number = self.origin(shard)
-        with cancellation().awaited():
-            if self.names[shard]:
-                file = OpenShard(self.cache.file(self.names[shard]), self.infos[shard], trailer=True)
-            else:
-                file = origin.open_in_place(number)
-        origin.index.check_schema(file.root)
-        file.root = None  # a wide schema would be kept once for every open file
-        return self._open.put(shard, file)
-
-    def use(self, shard: int, read: Callable[[OpenShard], T]) -> T:
-        """`read` a shard, fetching it again if it has been evicted, deleted or damaged."""
-        for fresh in (False, True):
-            try:
-                return read(self._file(shard, fresh))
-            except (ValueError, OSError) as error:
-                if fresh and not self.names[shard]:
-                    raise self.failure(shard, error) from None
-        with cancellation().awaited(), self.cache.explained():
-            for left in reversed(range(_TRIES)):
-                try:
-                    return self._use_pinned(shard, read)
-                except FileNotFoundError as error:
-                    if type(error) is not FileNotFoundError or not left:
-                        raise
-                except ValueError as error:
-                    if isinstance(error, StreamkitError) or not left:
-                        raise self.failure(shard, error) from None
-        raise AssertionError
-
-    def _use_pinned(self, shard: int, read: Callable[[OpenShard], T]) -> T:
-        # The claim lasts until the read is done, so jobs that compete for room still make progress.
-        with self.cache.claim(self.names[shard]):
-            try:
-                return read(self._file(shard, fresh=True))
-            except (ValueError, OSError):
-                self.cache.remove(self.names[shard])
-            self._download(shard)
-            return read(self._file(shard, fresh=True))
-
-    def failure(self, shard: int, error: Exception) -> Exception:
-        origin, number = self.origin(shard)
-        return error if isinstance(error, StreamkitError) else origin.damaged(number, error)
-
     def read_one(self, shard: int, row: int) -> RawSample:
-        return self.use(
-            shard, lambda file: RawSample(file.read(row), file.nulls.get(row, ()) if file.nulls else ())
-        )
+        """A sample whose files were fetched for it. Any that is missing is downloaded whole."""
+        read = partial(_sample, row)
+        return self._joined(shard, [self.files.use(file, read) for file in self.files_of(shard)])
 
-    def read_many(self, shards: Ints, rows: Ints) -> PackedSamples:
-        """The bytes of these samples, without their nulls."""
-        distinct = set(shards.tolist())
-        with suppress(ValueError, OSError), held_open(len(distinct)) as allowed:
-            if allowed and system.KERNEL_GATHERS:
-                return gather({shard: self._file(shard) for shard in distinct}, shards, rows)
-        places = zip(shards.tolist(), rows.tolist(), strict=True)
-        datas = [self.use(shard, partial(OpenShard.read, row=row)) for shard, row in places]
-        bounds = np.cumsum([0, *map(len, datas)])
-        return PackedSamples(b"".join(datas), bounds[:-1], bounds[1:])
+    def read_by_number(self, sample: int) -> RawSample:
+        """A sample that no plan has foreseen."""
+        shard, row = (int(found[0]) for found in self.locate(np.array([sample])))
+        self._last, self._run = sample, self._run + 1 if sample == self._last + 1 else 1
+        return self._joined(shard, [self._unforeseen(file, row) for file in self.files_of(shard)])
+
+    def _unforeseen(self, file: int, row: int) -> RawSample:
+        files, read = self.files, partial(_sample, row)
+        if not files.has_ranges(file) or files.is_local(file):
+            return files.use(file, read)
+        with suppress(ValueError, OSError):
+            return files.find(file, read)
+        # One sample is not worth the shard that would be evicted to keep it.
+        if not self._earns_download(file) and not files.fetch_ahead(file, [row], may_evict=False):
+            with suppress(RangesFailed):
+                return files.use_once(file, row, read)
+        return files.use(file, read)
+
+    def _earns_download(self, file: int) -> bool:
+        """Whether a file's ranges have cost half of what it does, and more of it is likely to be read."""
+        info = self.files.infos[file]
+        cost = info.raw.size // info.samples + _LONE_REQUEST_COST
+        self._spent[file] += cost
+        if info.raw.size <= 2 * REQUEST_COST:
+            return True
+        if 2 * self._spent[file] < info.raw.size:
+            return False
+        # A file that may be evicted before its next turn pays only in a loop through it.
+        is_in_a_loop = self._run >= _SHORTEST_RUN and 2 * self._run * cost >= info.raw.size
+        return is_in_a_loop or self.files.fit
+
+    def _joined(self, shard: int, parts: Sequence[RawSample]) -> RawSample:
+        stream, columns, nulls = self.streams[shard], dict[str, bytes](), list[str]()
+        if not self._decoders[stream]:
+            return parts[0]
+        for file, layer, decoder, (data, absent) in zip(
+            self.files_of(shard), self.layers[stream], self._decoders[stream], parts, strict=True
+        ):
+            assert isinstance(data, bytes)
+            try:
+                cells = decoder.split(data)
+            except ValueError as error:
+                raise self.files.failure(file, error) from None
+            columns |= {name: bytes(cell) for name, cell in cells.items() if name in layer.fields}
+            nulls += [name for name in absent if name in layer.fields]
+        return RawSample(columns, nulls)
+
+
+def _sample(row: int, file: OpenShard) -> RawSample:
+    return RawSample(file.read(row), file.nulls.get(row, ()) if file.nulls else ())

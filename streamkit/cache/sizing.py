@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from streamkit.cache import leases
 from streamkit.cache.reader import ShardReader
 from streamkit.errors import ConfigError
 from streamkit.order.hashing import Ints
+from streamkit.order.plan import BatchPlan
 from streamkit.order.sequence import Order
 from streamkit.units import MB, format_size
 
@@ -20,15 +22,26 @@ class CacheDemand(NamedTuple):
     """The room that an order needs. By stream: its shards' sizes, largest first, and its number of lanes."""
 
     streams: list[tuple[Ints, int]]
+    #: The shards that ranks of one node hand on to each other, where they share lanes.
+    shared: int = 0
 
     @staticmethod
-    def of(shards: ShardReader, order: Order) -> "CacheDemand":
+    def of(shard_sizes: Ints, order: Order) -> "CacheDemand":
         streams = []
         for stream, lanes in enumerate(order.lanes):
-            sizes = shards.cached_sizes[shards.streams == stream][lanes.sizes > 0]
+            sizes = shard_sizes[slice(*order.first_shards[stream : stream + 2])][lanes.sizes > 0]
             if order.counts[stream] and sizes.any():
                 streams.append((np.sort(sizes)[::-1], lanes.count))
         return CacheDemand(streams)
+
+    def among(self, ranks: int, plan: BatchPlan) -> "CacheDemand":
+        """For so many ranks on a node. With fewer lanes than that, a step runs through several shards."""
+        if ranks <= sum(lanes for _, lanes in self.streams):
+            return self
+        spanned = math.ceil(ranks * plan.batch_size / _samples_per_shard(plan.order))
+        sizes = np.concatenate([sizes for sizes, _ in self.streams])
+        in_leases = math.ceil(ranks * leases.size_for(2 * len(sizes)) / sizes.max())  # two epochs' visits
+        return self._replace(shared=min(spanned, 2 * ranks) + 1 + in_leases)
 
     @property
     def whole(self) -> int:
@@ -37,13 +50,13 @@ class CacheDemand(NamedTuple):
     def least(self, window: int | None = None, per_lane: float = 1.5) -> int:
         """Each lane reads one shard, and some that a lane's edge cuts wait for their second lane."""
         return sum(
-            int(sizes[: math.ceil(per_lane * min(lanes, window or lanes))].sum())
+            int(sizes[: math.ceil(per_lane * min(lanes, window or lanes)) + self.shared].sum())
             for sizes, lanes in self.streams
         )
 
 
-def check_room(shards: ShardReader, order: Order) -> None:
-    demand, cache = CacheDemand.of(shards, order), shards.cache
+def check_room(shards: ShardReader, order: Order, demand: CacheDemand | None = None) -> None:
+    demand, cache = demand or CacheDemand.of(shards.cached_sizes, order), shards.cache
     if not demand.streams:
         return
     with cache.explained():
@@ -68,13 +81,19 @@ def check_capacity(demand: CacheDemand, order: Order, capacity: int, disk: Path 
         remedy = "Free some space, give `local` a larger disk"
     other = f"set shuffle_window={window}" if window else "write the dataset with smaller shards"
     reason = f"a shuffle window of {order.window} shards" if order.shuffle else "reading in stored order"
+    if demand.shared:
+        reason, other = f"{reason} on several ranks of a node", f"use smaller batches, or {other}"
     raise ConfigError(f"{problem}: {reason} needs {need} ({demand.least()} bytes). {remedy}, or {other}.")
+
+
+def _samples_per_shard(order: Order) -> float:
+    read = np.concatenate([lanes.sizes for lanes in order.lanes])
+    return float(read[read > 0].mean())
 
 
 def horizon(demand: CacheDemand, order: Order, capacity: int, in_flight: int) -> int:
     """How many positions ahead to fetch: a window and the batches in flight, as far as they fit."""
-    read = np.concatenate([lanes.sizes for lanes in order.lanes])
-    samples_per_shard = float(read[read > 0].mean())
+    samples_per_shard = _samples_per_shard(order)
     largest = max(int(sizes[0]) for sizes, _ in demand.streams)
     fewest = min(max(_BYTES_AHEAD // largest, _FEWEST_AHEAD), _MOST_AHEAD)
     wanted = max(sum(lanes for _, lanes in demand.streams), fewest) * samples_per_shard + in_flight
@@ -82,3 +101,12 @@ def horizon(demand: CacheDemand, order: Order, capacity: int, in_flight: int) ->
         return math.ceil(wanted)
     spare = max((capacity - demand.least(per_lane=1.25)) / largest, 1)
     return math.ceil(min(wanted, spare * samples_per_shard))
+
+
+def lead(demand: CacheDemand, plan: BatchPlan, capacity: int, horizon: int) -> float:
+    """How far a rank may run ahead of one that it shares shards with: a step, or as far as fits."""
+    if not demand.shared:
+        return math.inf
+    largest = max(int(sizes[0]) for sizes, _ in demand.streams)
+    spare = (capacity - demand.least()) / largest * _samples_per_shard(plan.order) - horizon
+    return plan.ranks * plan.batch_size + max(spare, 0)

@@ -1,8 +1,10 @@
 """Waiting for a lock in the cache folder, without being held up for ever by a job that is suspended."""
 
 import logging
+import os
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
 
@@ -54,6 +56,8 @@ def _overrule_suspended(path: Path) -> bool:
         )
         for file in holder.files:
             if file.name == "lock" or file.suffix in (".claim", ".part"):
+                with suppress(OSError):
+                    os.truncate(file, 0)  # or the process would keep its disk space
                 system.remove(file, missing_ok=True)
     return bool(holders)
 

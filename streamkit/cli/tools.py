@@ -9,6 +9,7 @@ from streamkit.cli.app import (
     Dataset,
     StorageOptions,
     parse_options,
+    parse_pairs,
 )
 
 
@@ -72,7 +73,13 @@ def catalog(
 
 
 def plan(
-    url: Dataset,
+    urls: Annotated[list[str], Argument(metavar="URL...", help="A dataset, or the streams of a mix.")],
+    weight: Annotated[list[float] | None, Option(help="Each stream's proportion, in turn.")] = None,
+    where: Annotated[
+        list[str] | None, Option(metavar="COLUMN=VALUE", help="Plan for the samples that have this value.")
+    ] = None,
+    fraction: Annotated[float, Option(help="Plan for this part of a random split.")] = 1,
+    shuffle: Annotated[bool, Option(help="Evaluation reads in stored order.")] = True,
     batch_size: Annotated[int, Option(help="Per rank.")] = 32,
     ranks: Annotated[int, Option(help="Training processes, over all nodes.")] = 1,
     nodes: Annotated[int, Option(help="Machines, each with a cache of its own.")] = 1,
@@ -95,7 +102,11 @@ def plan(
     from streamkit.tools.plan import plan
 
     plan(
-        url,
+        urls,
+        weights=weight or [],
+        where=parse_pairs("--where", where, "label=3") or {},
+        fraction=fraction,
+        shuffle=shuffle,
         batch_size=batch_size,
         ranks=ranks,
         nodes=nodes,

@@ -65,7 +65,8 @@ class StreamingCallback(Callback):
         self.is_set_up, self._loaded, self._point_step = True, None, None
         if sampler := getattr(trainer.strategy, "distributed_sampler_kwargs", None):
             data = World(sampler["rank"], sampler["num_replicas"])
-            set_trainer_placement(Placement(World(trainer.global_rank, trainer.world_size), data))
+            world = World(trainer.global_rank, trainer.world_size)
+            set_trainer_placement(Placement(world, data, trainer.num_devices))
         # Lightning suspects every iterable dataset of duplicating samples among its workers.
         warnings.filterwarnings("ignore", "Your `IterableDataset` has `__len__` defined")
 

@@ -183,14 +183,16 @@ class Header:
     root: Field | None = None
 
 
+def header_size(info: ShardInfo) -> int:
+    """Enough for the whole header of most of our own shards, which matters where a read is a request."""
+    return min(info.raw.size, info.samples * _BYTES_PER_SAMPLE + 4096)
+
+
 def read_header(info: ShardInfo, read: Callable[[int, int], Buffer]) -> Header:
     """Parse and check a header through `read(start, end)`. Raises ValueError if it is damaged."""
     table_end = 4 * (info.samples + 2)
     expected = info.header_hash
-    # One read usually gets all of ours, which matters where a read is a request.
-    head = bytes(
-        read(0, min(info.raw.size, info.samples * _BYTES_PER_SAMPLE + 4096) if expected else table_end)
-    )
+    head = bytes(read(0, header_size(info) if expected else table_end))
     if len(head) < table_end:
         raise ValueError("it is cut short")
     if (count := struct.unpack_from("<I", head)[0]) != info.samples:

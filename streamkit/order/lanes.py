@@ -78,8 +78,8 @@ class Pass:
             found = permute(self._hashes[shards], lanes.sizes[shards], found)
         return Locations(shards, found, segments)
 
-    def spans(self, turns: Ints) -> tuple[Ints, Ints, Ints]:
-        """For each segment in the lanes of `turns`: its shard, and its first and last position."""
+    def spans(self, turns: Ints | None) -> tuple[Ints, Ints, Ints]:
+        """For each segment in the lanes of `turns`, or in all: its shard, and its first and last position."""
         lanes = self._lanes
         lane = lanes.segment_lanes[self._segments]
         turn = lanes.turn_of_lane[lane]
@@ -88,5 +88,5 @@ class Pass:
         first, last = (
             r * lanes.count + (turn - self._shifts(r)) % lanes.count for r in (first_round, last_round)
         )
-        chosen = np.isin(turn, turns)
+        chosen = slice(None) if turns is None else np.isin(turn, turns)
         return lanes.segment_shards[self._segments][chosen], first[chosen], last[chosen]

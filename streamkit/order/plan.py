@@ -33,13 +33,6 @@ class Step(NamedTuple):
         return Step(np.concatenate(positions), np.concatenate(samples), np.concatenate(seeds), ends[-1])
 
 
-def _reversed_bits(turns: Ints) -> Ints:
-    result = np.zeros_like(turns)
-    for bit in range(int(turns.max(initial=0)).bit_length()):
-        result = result << 1 | turns >> bit & 1
-    return result
-
-
 @dataclass(frozen=True)
 class BatchPlan:
     """The steps of an epoch from `start` on, as one rank takes them. It reads nothing and never changes."""
@@ -107,35 +100,41 @@ class BatchPlan:
         total = self.order.total
         return np.where(slots < total, slots, (total - 1 - slots) % total) if self.repeats else slots
 
-    def _slots(self, low: int, high: int) -> tuple[Ints, Ints]:
-        """This rank's slots in those steps, and how many of them fall in each."""
-        bounds = self._bounds(low, high)
+    def _slots(self, low: int, high: int, ranks: range | None = None) -> tuple[Ints, Ints]:
+        """The slots of this rank, or of those `ranks`, in those steps, and how many of them fall in each."""
+        bounds, ranks = self._bounds(low, high), ranks or range(self.rank, self.rank + 1)
         sizes, slots = np.diff(bounds), np.arange(bounds[0], bounds[-1])
-        if self.ranks == 1:
+        if len(ranks) == self.ranks:
             return slots, sizes
-        # Sorting by the reversed turn gives a rank the same lanes in every step, and so its own shards.
         steps = np.repeat(np.arange(len(sizes)), sizes)
-        ranked = np.lexsort((_reversed_bits(self.order.turns(self.epoch, self._positions(slots))), steps))
+        ranked = np.lexsort((self.order.rank_keys(self.epoch, self._positions(slots)), steps))
         each, extra = np.divmod(sizes, self.ranks)
-        counts = each + (self.rank < extra)
-        begin = bounds[:-1] - bounds[0] + self.rank * each + np.minimum(self.rank, extra)
-        places = np.arange(len(steps)) - begin[steps]
-        return slots[np.sort(ranked[(places >= 0) & (places < counts[steps])])], counts
+        before, up_to = (rank * each + np.minimum(rank, extra) for rank in (ranks.start, ranks.stop))
+        places = np.arange(len(steps)) - (bounds[:-1] - bounds[0])[steps]
+        return slots[np.sort(ranked[(places >= before[steps]) & (places < up_to[steps])])], up_to - before
 
     def positions_of(self, step: int) -> Ints:
         """Those of all ranks."""
         return self._positions(np.arange(*self._bounds(step, step + 1)))
 
-    def _share(self, low: int, high: int) -> Ints:
-        """This rank's positions in those steps."""
-        return self._positions(self._slots(low, high)[0])
+    def share(self, low: int, high: int, ranks: range | None = None) -> Ints:
+        """The positions of this rank, or of those `ranks`, in those steps."""
+        return self._positions(self._slots(low, high, ranks)[0])
+
+    def step_at(self, position: int) -> int:
+        """The step that a position falls in, give or take one."""
+        return (position - self.start) // (self.ranks * self.batch_size)
+
+    @property
+    def steps_at_once(self) -> int:
+        return max(_CHUNK // (self.batch_size * self.ranks), 1)
 
     def __iter__(self) -> Iterator[Step]:
         return islice(self._pieces(), self.worker, None, self.workers)
 
     def _pieces(self) -> Iterator[Step]:
         total, piece = self.order.total, self.piece or self.batch_size
-        at_once = max(_CHUNK // (self.batch_size * self.ranks), 1)
+        at_once = self.steps_at_once
         for low in range(0, len(self), at_once):
             high = min(low + at_once, len(self))
             slots, counts = self._slots(low, high)
@@ -151,16 +150,19 @@ class BatchPlan:
                     reached = end if b == last else int(positions[a])
                     yield Step(positions[a:b], samples[a:b], seeds[a:b], reached, max(b - unrepeated, 0))
 
-    def visits(self) -> Visits:
-        """When this rank reads which shard. A long epoch is forecast by lanes, and may miss a rare one."""
+    def visits(self, all_lanes: bool = False) -> Visits:
+        """When this rank may read which shard. A long epoch is forecast by lanes.
+
+        Unless it takes `all_lanes`, it takes those that its first steps read, and may miss a rare one.
+        """
         count, size = len(self), self.batch_size * self.ranks
         if not count:
             return Visits.join([])
         if count <= 2 or count * size <= _EXACT_FORECAST:
-            return self.order.visits(self.epoch, self._share(0, count))
+            return self.order.visits(self.epoch, self.share(0, count))
         probed = min(max(4 * _CHUNK // size, 1), count - 2)
-        shards, first, last = self.order.lane_visits(self.epoch, self._share(0, probed))
+        shards, first, last = self.order.lane_visits(self.epoch, None if all_lanes else self.share(0, probed))
         coming = (last >= self.start) & (first < self._bounds(count, count)[0])
         usual = Visits(shards[coming], np.maximum(first[coming], self.start), last[coming])
         # The last two steps are cut unevenly, so they can stray into other ranks' lanes.
-        return Visits.join([usual, self.order.visits(self.epoch, self._share(count - 2, count))])
+        return Visits.join([usual, self.order.visits(self.epoch, self.share(count - 2, count))])

@@ -17,6 +17,9 @@ from streamkit.order.weights import SampleWeights, WeightedDraw
 DEFAULT_SEED = 9176
 # Beyond this many segments, the passes of a much-repeated stream are left out of a forecast.
 _MOST_FORECAST = 1_000_000
+#: A mix of more streams than this shares so many windows among them, by weight.
+_WINDOWS = 4
+_TURN_BITS = 32
 
 
 class Part(NamedTuple):
@@ -61,6 +64,14 @@ class _Reading(NamedTuple):
     order: Pass
     first_slots: Ints  # by shard
     slot_ends: Codes | None  # by sample, if there are weights
+    rank_keys: Ints  # by turn
+
+
+def _reversed_bits(turns: Ints) -> Ints:
+    result = np.zeros_like(turns)
+    for bit in range(int(turns.max(initial=0)).bit_length()):
+        result |= (turns >> bit & 1) << (_TURN_BITS - 1 - bit)
+    return result
 
 
 class Order:
@@ -80,7 +91,7 @@ class Order:
         # Under weights a pass is one draw, of as many samples as the stream gives to an epoch.
         lengths = [part.per_epoch if part.weights else part.size for part in parts]
         fresh = [
-            Place(self.seed, self.window * shuffle, 0, stream, 0, lengths[stream], len(part.sizes))
+            Place(self.seed, self._window_of(part) * shuffle, 0, stream, 0, lengths[stream], len(part.sizes))
             for stream, part in enumerate(parts)
         ]
         self.passes = Passes(self.counts, fresh, fresh)
@@ -89,6 +100,11 @@ class Order:
         self._later: Self | None = None
         self._draws: dict[tuple[int, Place], WeightedDraw] = {}
         self._readings: dict[tuple[int, Place], _Reading] = {}
+
+    def _window_of(self, part: Part) -> int:
+        if len(self.parts) <= _WINDOWS:
+            return self.window
+        return min(power_of_two(_WINDOWS * self.window * part.per_epoch // max(self.total, 1)), self.window)
 
     def with_passes(self, passes: Passes) -> Self:
         """The same streams and settings, going on from other places."""
@@ -137,7 +153,10 @@ class Order:
                 self._readings.clear()
             lanes, slot_ends = self._lanes(stream, place)
             order = Pass(lanes, hash_of(place.seed, place.epoch, place.stream, place.number))
-            found = _Reading(order, np.cumsum(lanes.sizes) - lanes.sizes, slot_ends)
+            keys = _reversed_bits(np.arange(lanes.count))
+            if 0 < place.window < self.window:  # streams with few lanes would all crowd on the first ranks
+                keys += (1 << _TURN_BITS) // lanes.count * stream // len(self.parts)
+            found = _Reading(order, np.cumsum(lanes.sizes) - lanes.sizes, slot_ends, keys)
             self._readings[stream, place] = found
         return found
 
@@ -158,9 +177,16 @@ class Order:
             turns[where] = reading.order.turns(inner)
         return turns
 
+    def rank_keys(self, epoch: int, positions: Ints) -> Ints:
+        """Sorting a step by these gives a rank the same lanes in every step, and so its own shards."""
+        keys = np.empty_like(positions)
+        for _, reading, where, inner in self._split(epoch, positions):
+            keys[where] = reading.rank_keys[reading.order.turns(inner)]
+        return keys
+
     def samples(self, epoch: int, positions: Ints) -> Ints:
         samples = np.empty_like(positions)
-        for stream, (order, first_slots, slot_ends), where, inner in self._split(epoch, positions):
+        for stream, (order, first_slots, slot_ends, _), where, inner in self._split(epoch, positions):
             shards, rows, _ = order.locate(inner)
             found, chosen = first_slots[shards] + rows, self.parts[stream].chosen
             if slot_ends is not None:
@@ -186,11 +212,18 @@ class Order:
             )
         return Visits.join(found)
 
-    def lane_visits(self, epoch: int, probes: Ints) -> Visits:
-        """The whole epoch's visits in the lanes on which `probes` fall, without a look at each position."""
-        found, turns = [], self.turns(epoch, probes)
-        for stream, where, _ in deal(self.counts, probes):
-            count, own_turns, taken = self.counts[stream], np.unique(turns[where]), 0
+    def lane_visits(self, epoch: int, probes: Ints | None) -> Visits:
+        """The whole epoch's visits in all lanes, or in those on which `probes` fall.
+
+        It looks at no position.
+        """
+        found = []
+        turns: dict[int, Ints | None] = {stream: None for stream, count in enumerate(self.counts) if count}
+        if probes is not None:
+            probed = self.turns(epoch, probes)
+            turns = {stream: np.unique(probed[where]) for stream, where, _ in deal(self.counts, probes)}
+        for stream, own_turns in turns.items():
+            count, taken = self.counts[stream], 0
             for _ in range(2 + _MOST_FORECAST // (len(self.lanes[stream].segment_shards) + 1000)):
                 place = self.passes.place(stream, epoch, taken + 1)
                 taken += 1 + place.left

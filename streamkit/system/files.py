@@ -89,6 +89,23 @@ def data_spans(fd: int) -> Iterator[tuple[int, int]]:
             yield start, (end := os.lseek(fd, start, os.SEEK_HOLE))
 
 
+_HAS_HOLES = hasattr(os.stat_result, "st_blocks")
+_BLOCK = 4096
+
+
+def disk_use(path: Path) -> int:
+    """A file's bytes, less its holes."""
+    status = path.stat()
+    return min(status.st_size, 512 * status.st_blocks) if _HAS_HOLES else status.st_size
+
+
+def room_for(spans: Sequence[tuple[int, int]], size: int) -> int:
+    """The most that a sparse file of `size` bytes grows by when these spans are written."""
+    blocks = sum(-(-end // _BLOCK) - start // _BLOCK for start, end in spans)
+    listing = 1 + len(spans) // 128  # blocks in which the disk notes where the others lie
+    return min((blocks + listing) * _BLOCK, size) if _HAS_HOLES else size
+
+
 def free_space(folder: Path) -> int:
     """On the disk that holds `folder`, or will once it is made."""
     try:

@@ -13,7 +13,7 @@ from streamkit.units import MB
 _SLACK = 3 * MB
 
 
-def trim_heap() -> None:
+def _trim_heap() -> None:
     """Give back what has been freed, which glibc keeps for the thread that had it."""
     with suppress(AttributeError, OSError, TypeError):
         ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
@@ -39,5 +39,5 @@ class HeapTrimmer:
         if self._needed is None:
             self._needed = held
         elif held > self._needed + _SLACK:
-            trim_heap()
+            _trim_heap()
             self._needed = None

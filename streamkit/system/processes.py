@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -66,8 +67,26 @@ def user() -> str:
     return "".join(filter(str.isalnum, os.environ.get("USERNAME", ""))).lower() or "user"
 
 
-def cpus() -> int:
+def bound_cpus() -> int:
+    """The cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def cpu_quota() -> int:
+    """The cores' worth of time that its container may use."""
+    quotas = [sys.maxsize]
+    for folder in _control_groups("cpu"):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):  # no limit is spelled "max", or -1
+                time_allowed, period = map(
+                    int, " ".join((folder / name).read_text() for name in names).split()
+                )
+                quotas += [-(-time_allowed // period)] * (time_allowed > 0)
+    return min(quotas)
+
+
+def cpus() -> int:
+    return min(bound_cpus(), cpu_quota())
 
 
 def ram() -> int:
@@ -77,16 +96,20 @@ def ram() -> int:
 
         return int(psutil.virtual_memory().total)
     sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    root, groups = Path("/sys/fs/cgroup"), []
-    with suppress(OSError):
-        groups = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
-    for _, controllers, group in groups:
-        if controllers in ("", "memory"):
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
-            for folder in (Path(group), *Path(group).parents):
-                with suppress(OSError, ValueError):
-                    sizes.append(int((root / controllers / folder.relative_to("/") / name).read_text()))
+    for folder, name in product(_control_groups("memory"), ("memory.max", "memory.limit_in_bytes")):
+        with suppress(OSError, ValueError):
+            sizes.append(int((folder / name).read_text()))
     return min(sizes)
+
+
+def _control_groups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of those above it, in either version of cgroups."""
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                for folder in (Path(group), *Path(group).parents):
+                    yield Path("/sys/fs/cgroup", controllers, folder.relative_to("/"))
 
 
 def most_descriptors() -> int:

@@ -216,7 +216,8 @@ def test_no_byte_is_fetched_twice(large, serve, tmp_path, shuffle, workers):
         (loader,) = loaders(proxy.url, 1, 8, workers, shuffle=shuffle, local=tmp_path, cache_limit=limit)
         assert sorted(flat(ids(loader))) == list(range(320))
     assert max(totals) <= limit == loader.stats()["bytes_fetched"]
-    assert sum(request.span[1] - request.span[0] < MB // 4 for request in proxy.requests[1:]) > 8
+    sizes = [request.span[1] - request.span[0] for request in proxy.requests[1:]]
+    assert sum(itertools.takewhile(lambda size: size < 2 * MB, sizes)) > MB  # the first batch came first
     assert_each_byte_came_once(proxy, large)
 
 
@@ -227,7 +228,8 @@ def assert_each_byte_came_once(proxy, folder):
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
-def test_ranks_that_begin_in_the_same_shard_fetch_no_byte_twice(large, serve, shuffle):
+def test_ranks_that_begin_in_the_same_shard_fetch_no_byte_twice(large, serve, shuffle, monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
     proxy = serve(large)
 
     def job(rank, barrier):
@@ -243,7 +245,10 @@ def test_ranks_that_begin_in_the_same_shard_fetch_no_byte_twice(large, serve, sh
     assert_each_byte_came_once(proxy, large)
 
 
-def test_a_rank_that_comes_late_waits_for_the_shard_that_is_under_way(large, serve, default_cache):
+def test_a_rank_that_comes_late_waits_for_the_shard_that_is_under_way(
+    large, serve, default_cache, monkeypatch
+):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     proxy = serve(large, gate := Gate(lambda request: request.span[1] - request.span[0] > MB))
     early, late = loaders(proxy.url, 2, 2, shuffle=False, storage_options=PATIENT)
     first = next(batches := iter(early))

@@ -233,7 +233,7 @@ def deep_schema(leaf):
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        (lambda own: own.update(version=3), "format version 3; upgrade streamkit"),
+        (lambda own: own.update(version=4), "format version 4; upgrade streamkit"),
         (lambda own: own.update(schema=deep_schema(own["schema"])), "nested more than 32 deep"),
         (lambda own: own["schema"]["dict"][0][1].update(kind="tensor:load"), "cannot hold the type"),
         (lambda own: own["schema"]["dict"][0][1].update(kind="tensor:float64"), "cannot hold the type"),

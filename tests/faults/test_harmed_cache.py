@@ -157,7 +157,7 @@ def test_a_cache_that_is_deleted_before_any_one_of_its_file_operations(tmp_path,
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_another_jobs_damaged_lease_is_passed_over_quietly(server, folder, tmp_path):
     (own := tmp_path / f"streamkit-{os.getuid()}").mkdir()
-    with open(own / f"{'0' * 16}-24.lease", "wb", buffering=0) as lease:
+    with open(own / f"{'0' * 16}-40.lease", "wb", buffering=0) as lease:
         fcntl.flock(lease, fcntl.LOCK_EX)
-        lease.write(struct.pack("<3d", 1e300, float("nan"), 1e300))
+        lease.write(struct.pack("<5d", 1e300, float("nan"), 1e300, 0, 0))
         assert data.epoch(server.url, local=tmp_path, cache_limit="150KB") == data.epoch(folder)

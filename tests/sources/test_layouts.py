@@ -210,14 +210,14 @@ def test_a_destination_inside_the_source_is_not_taken_for_data(src):
         ({"split": "train=0.5,val=0.1"}, "sum to 1"),
         ({"split": "../up=1"}, "not understood"),
         ({"split": "a=0.5,b=0.5"}, "already has the splits train, val"),
-        ({"cast": {"A": "int4"}}, "float16, uint8"),
-        ({"cast": {"C": "uint8"}}, "hold arrays are A, B, labels"),
+        ({"cast": {"A": "int4"}}, "float16, int8"),
+        ({"cast": {"C": "uint8"}}, "hold numbers are A, B, labels"),
         ({"part": "3/2"}, "I/N"),
         ({"on_error": "ignore"}, "'raise' or 'skip'"),
         ({"mode": "replace"}, "'overwrite'"),
         ({"workers": -1}, "workers=-1"),
         ({"shard_size": "5GB"}, "under 4GB"),
-        ({"transform": str}, "needs items"),
+        ({"batch_size": 8}, "must be a function"),
     ],
 )
 def test_wrong_arguments_are_refused_before_anything_is_written(src, out, options, message):

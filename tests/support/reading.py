@@ -159,7 +159,10 @@ def watched(local):
                     sizes = {}
                     for entry in os.scandir(lock.parent):
                         with suppress(FileNotFoundError):
-                            sizes[entry.inode()] = entry.stat().st_size
+                            status = entry.stat()
+                            is_sparse = entry.name.endswith("-0.part")
+                            held = 512 * status.st_blocks if is_sparse else status.st_size
+                            sizes[entry.inode()] = min(held, status.st_size)
                     fcntl.flock(file, fcntl.LOCK_UN)
                 totals.append(sum(sizes.values()))
 

@@ -13,8 +13,6 @@ from typing import Any, Literal, Self
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from streamkit.cache.joined import ranges_of
-from streamkit.cache.ranges import RangeReader
 from streamkit.errors import ConfigError
 from streamkit.mds.decoder import ImageForms
 from streamkit.order.passes import Position
@@ -94,7 +92,6 @@ class StreamingDataset(Indexable, Selectable, mosaic.ShardAttributes, IterableDa
     lent_samples: Iterator[Any] | None = None
     #: What is taken from one worker at a time, where a front end knows that to be more than a batch.
     samples_per_turn: int | None = None
-    _ranges: RangeReader
     _parents_purpose: Purpose | None = None
     _len_was_a_share = False
 
@@ -177,7 +174,6 @@ class StreamingDataset(Indexable, Selectable, mosaic.ShardAttributes, IterableDa
         attributes = {
             "data_description": description,
             "data_cursor": Cursor(description, history),
-            "_ranges": ranges_of(description.processor.shards),
             "num_samples": description.size,
             "epoch_size": order.total,
             "shuffle": order.shuffle,
@@ -307,8 +303,7 @@ class StreamingDataset(Indexable, Selectable, mosaic.ShardAttributes, IterableDa
 
     def get_item(self, sample_id: int) -> Any:
         """One sample, by its number in stored order. A subclass may override this, or `__getitem__`."""
-        number = self._number_of(sample_id)
-        return self.data_description.processor.get(number, self._ranges.read_one(number))
+        return self.data_description.processor.get(self._number_of(sample_id))
 
     def _number_of(self, row: int) -> int:
         if not -self.size <= row < self.size:

@@ -13,6 +13,7 @@ import numpy as np
 
 from streamkit.cache.folder import CacheFolder
 from streamkit.cache.provider import Origin
+from streamkit.cache.reader import ShardReader
 from streamkit.cache.sizing import check_room
 from streamkit.errors import ConfigError
 from streamkit.mds.classes import Classes, joined
@@ -25,7 +26,6 @@ from streamkit.order.weights import SampleWeights
 from streamkit.read.dataset.options import DatasetOptions
 from streamkit.read.dataset.shares import Weight, samples_per_epoch
 from streamkit.read.loader.world import Placement, World, launched_placement, live_placement
-from streamkit.read.stages.joined import open_shards
 from streamkit.read.stages.pipeline import SampleProcessor
 from streamkit.read.stages.spec import STREAM, SampleSpec
 from streamkit.read.stages.transform import fused
@@ -113,7 +113,13 @@ def processor_for(
         specs.append(SampleSpec(index, *form, constants, Meaning(meaning.kinds, classes), renumbering))
         chains.append([fused(own.transform) if own.compile_transform else own.transform, shared])
     cache = CacheFolder(local, options.cache_limit)
-    shards = open_shards([stream.origin for stream in streams], specs, cache)
+    origins = [stream.origin for stream in streams]
+    # Only the files that hold the chosen columns are read.
+    layers = [
+        origin.index.layers_for(spec.decoder.root) or origin.index.layers[:1]
+        for origin, spec in zip(origins, specs, strict=True)
+    ]
+    shards = ShardReader(origins, layers, cache)
     return SampleProcessor(shards, specs, chains, options.on_error == "skip")
 
 

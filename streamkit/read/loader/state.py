@@ -76,7 +76,7 @@ class SavedState:
     def resumed(self, description: Description, order: Order) -> tuple[Position, Passes, list[Entry]]:
         """The position and the passes by which `order` goes on, and the streams that it lacks."""
         if not (difference := self._difference(description, order)):
-            return self.position, self._unchanged(order), self._removed
+            return self.position, self._continued(order), self._removed
         if old := self._before_appends(description, order):
             return self.position, order.passes.after(self._unchanged(old), self.position), self._removed
         removed = self._unfinished()
@@ -134,7 +134,7 @@ class SavedState:
     def carried_on(self, description: Description, order: Order, epoch: int) -> tuple[Passes, list[Entry]]:
         """The same for the start of `epoch`, with no demands on the data."""
         if not self._difference(description, order) and epoch <= self.position.epoch + 1:
-            return self._unchanged(order), self._removed
+            return self._continued(order), self._removed
         removed, passes = self._unfinished(), order.passes
         # A stream that comes whole in each epoch must begin each with a pass.
         places = [
@@ -167,9 +167,18 @@ class SavedState:
         """The passes of an order that the state fits."""
         if self.position.offset > order.total:
             raise StateError(f"The state is damaged: it has {self.position}. Use an earlier checkpoint.")
-        if not self._streams:  # in version 1, each epoch began a pass of every stream
-            return order.passes.going_on_from(Position(self.position.epoch), [None] * len(order.parts))
-        return self._passes._replace(fresh=order.passes.fresh)
+        if self._streams:
+            windows, passes = [place.window for place in self._passes.fresh], self._passes
+        else:  # in version 1, each epoch began a pass of every stream, and each stream had a whole window
+            windows = [order.window * order.shuffle] * len(order.parts)
+            passes = order.passes.going_on_from(Position(self.position.epoch), [None] * len(order.parts))
+        fresh = [place._replace(window=n) for place, n in zip(order.passes.fresh, windows, strict=True)]
+        return passes._replace(fresh=fresh)
+
+    def _continued(self, order: Order) -> Passes:
+        """The same, with today's windows from the next epoch on."""
+        saved = self._unchanged(order)
+        return saved if saved.fresh == order.passes.fresh else order.passes.after(saved, self.position)
 
     def _unfinished(self) -> list[Entry]:
         """The streams that are in the middle of a pass, each with its place now."""

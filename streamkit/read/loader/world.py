@@ -36,6 +36,7 @@ class Placement(NamedTuple):
 
     world: World
     data: World  # smaller where several processes hold one model, as in tensor parallelism
+    on_node: int = 0  # the processes on its machine, if a trainer says
 
     def share(self, replication: int) -> World:
         """Each `replication` neighbouring ranks read the same samples."""

@@ -64,10 +64,8 @@ class PendingBatch:
         self._collated: BatchResult | None = None
 
     def fill(self, rows: slice, worker: Worker | None) -> ChunkResult:
-        step, at_hand = self.request.step, self.request.range_samples
-        samples = step.samples[rows]
-        by_range = {n: at_hand[n] for n in samples.tolist() if n in at_hand} if at_hand else None
-        chunk = BatchChunk(samples, step.seeds[rows], rows.start, by_range)
+        step = self.request.step
+        chunk = BatchChunk(step.samples[rows], step.seeds[rows], rows.start)
         if worker is None:
             result = self._processor.process(chunk, self._memory)
         else:

@@ -1,7 +1,6 @@
 """RAM as a budget: how many batches a loader may hold, and how much of one a thread or worker takes on."""
 
 import math
-import os
 from dataclasses import dataclass
 
 from streamkit.errors import ConfigError
@@ -13,12 +12,6 @@ DEFAULT_BATCHES = 5
 _SMALLEST_DEFAULT = 16 * MB
 _LARGEST_CHUNK = 8 * MB
 _LARGEST_BUNDLE, _MOST_BUNDLED = 2560 * KB, 4096  # bytes, and samples
-
-
-def ranks_on_this_node(ranks: int) -> int:
-    """Lightning's launchers do not say, so at worst it is all of them, up to the usual eight."""
-    told = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return max(int(told), 1) if told.isdigit() else min(ranks, 8)
 
 
 def most_ahead(prefetch_factor: int | None, workers: int) -> int:

@@ -21,7 +21,6 @@ from streamkit.read.runtime.sender import CLOSED, BatchSender
 from streamkit.read.runtime.workers import WITHOUT_FORKING, Worker
 from streamkit.read.stages.batching import BatchProcessor, BatchResult
 from streamkit.read.stages.deliver import Delivery
-from streamkit.system.heap import trim_heap
 from streamkit.threads import Cancelled, threads_live
 
 log = logging.getLogger("streamkit")
@@ -63,7 +62,7 @@ class BatchExecutor:
         self._pending: deque[PendingBatch] = deque()
         self._bundle: Iterator[BatchResult] = iter(())
         self._left_in_bundle = 0
-        self._asked = self._checked = self._came_by_range = self._closed = False
+        self._asked = self._checked = self._closed = False
         self._error: BaseException | None = None
         self._helpers = max(len(workers) or threads, 1)
         self._chunks, self._dealing = self._deal(bool(workers) or threads <= 1), threading.Lock()
@@ -110,7 +109,7 @@ class BatchExecutor:
             stop, size = 0, batch.size
             while stop < size:
                 times = request.times[stop : stop + self._budget.chunk_length(self._helpers, whole)]
-                rows = slice(stop, stop := stop + self._planner.take(times, bool(request.range_samples)))
+                rows = slice(stop, stop := stop + self._planner.take(times, request.is_on_disk))
                 chunk = [(batch, rows)]
                 if stop == size:  # this frame must not keep a batch alive after it is served
                     del batch, request
@@ -184,9 +183,6 @@ class BatchExecutor:
         if not self._checked:
             self._budget.check()
             self._checked = True
-        if self._came_by_range:  # the batch before was made on the heap, which no later one will use
-            trim_heap()
-        self._came_by_range = bool(batch.request.range_samples)
         return batch
 
     def _collate_next(self, timeout: float) -> BatchResult:

@@ -1,5 +1,6 @@
 """A loader's running parts: its workers, and the executor that waits at the start of the next epoch."""
 
+import logging
 import os
 import threading
 import time
@@ -15,6 +16,7 @@ from streamkit import forking, system
 from streamkit.order.hashing import hash_of
 from streamkit.order.plan import BatchPlan
 from streamkit.reachable import settings_of
+from streamkit.read.loader.node import node_of
 from streamkit.read.loader.stats import StatsRecorder
 from streamkit.read.runtime import budget
 from streamkit.read.runtime.batch import ChunkService
@@ -24,6 +26,8 @@ from streamkit.read.runtime.workers import WITHOUT_FORKING, Worker, start_worker
 from streamkit.read.stages.batching import BatchProcessor, BatchResult
 from streamkit.read.stages.deliver import Delivery
 from streamkit.threads import threads_live
+
+log = logging.getLogger("streamkit")
 
 _MOST_THREADS = 8
 _FUSING_THREADS = 2  # more would queue for the GIL; these beat as many workers, since they send nothing
@@ -146,14 +150,14 @@ class LoaderRuntime:
     def _allot(self, plan: BatchPlan) -> tuple[budget.MemoryBudget, int, int]:
         """The RAM, and the number of workers or else of threads."""
         options, work = self._options, self._processor.workload
-        workers, neighbours = options.workers, budget.ranks_on_this_node(plan.ranks)
+        workers, node = options.workers, node_of(plan.rank, plan.ranks)
         if workers and not self._can_start_workers:
             workers = 0
         inline = options.inline or (work.uses_global_generators and not workers)
         allowed = budget.MemoryBudget(
             plan.batch_size,
             options.memory_limit,
-            share=system.ram() // (2 * neighbours),
+            share=system.ram() // (2 * node.processes),
             most_ahead=0 if inline else budget.most_ahead(options.prefetch_factor, workers),
             pinned=options.delivery.gpu is not None,
             sample_bytes=work.sample_bytes,
@@ -163,9 +167,15 @@ class LoaderRuntime:
             allowed.bundle_small_batches(len(plan), work.stored_bytes)
         if work.only_copies:  # a worker helps only if the cost is in the calls, and it can take whole bundles
             workers = 0 if work.releases_gil else max(min(workers, allowed.ahead - 1), 0)
-        cores = system.cpus() // neighbours
+        cores = node.cores
         if work.gil_bound and not inline and min(workers, cores) <= _FUSING_THREADS:
-            return allowed, 0, min(max(cores, 1), _FUSING_THREADS)
+            if workers > _FUSING_THREADS:
+                log.warning(
+                    "num_workers=%d, but this rank has %d core(s), so threads take the workers' place.",
+                    workers,
+                    cores,
+                )
+            return allowed, 0, min(cores, _FUSING_THREADS)
         if workers or inline:
             return allowed, workers, 0
         return allowed, 0, min(max(cores, 2), _MOST_THREADS) if work.releases_gil else 1

@@ -18,7 +18,6 @@ from streamkit.read.stages.fetch import (
     LayoutMismatch,
     StoredColumn,
 )
-from streamkit.read.stages.joined import JoinedColumnReader, column_reader
 from streamkit.read.stages.padding import Padding, with_lengths
 from streamkit.read.stages.pipeline import BatchChunk, ChunkResult, SampleProcessor
 from streamkit.read.stages.seeding import Seeder
@@ -87,12 +86,19 @@ class BatchProcessor:
         self._collate_seeder.search_again()
 
     @cached_property
-    def _reader(self) -> ColumnReader | JoinedColumnReader | None:
+    def _reader(self) -> ColumnReader | None:
         samples, (first, *others) = self.samples, self.samples.specs
         by_sample = samples.custom or self.collate_fn is as_list or (STREAM,) in samples.touched
-        if by_sample or any(other.layout != first.layout for other in others):
+        layers = [
+            [(index.schema, index.shapes, fields) for index, fields in own] for own in samples.shards.layers
+        ]
+        if (
+            by_sample
+            or any(other.layout != first.layout for other in others)
+            or any(own != layers[0] for own in layers)
+        ):
             return None
-        return column_reader(samples.shards, first, samples.touched)
+        return ColumnReader(samples.shards, first, samples.touched)
 
     @cached_property
     def _direct(self) -> list[StoredColumn]:
@@ -130,7 +136,7 @@ class BatchProcessor:
 
     def process(self, chunk: BatchChunk, memory: BatchMemory) -> ChunkResult:
         """Fetch, decode and transform, as far as can be straight into the batch's `memory`."""
-        if self._reader is None or chunk.range_samples is not None:
+        if self._reader is None:
             return self.samples.process(chunk, None if self.collate_fn is as_list else memory)
         columns = self._reader.allocate(
             len(chunk.samples), partial(memory.rows, chunk.start, len(chunk.samples))

@@ -16,8 +16,10 @@ from numpy.typing import NDArray
 from streamkit import system
 from streamkit.cache.files import OpenShard
 from streamkit.cache.gather import PackedSamples
-from streamkit.cache.reader import RawSample, ShardReader
+from streamkit.cache.reader import ShardReader
+from streamkit.cache.shard_files import ShardFiles
 from streamkit.mds.codec import ArrayLayout
+from streamkit.mds.shard import ShardInfo
 from streamkit.order.hashing import Ints
 from streamkit.read.stages.spec import Path, SampleSpec
 from streamkit.stores.store import Buffer
@@ -45,12 +47,10 @@ class LayoutMismatch(Exception):
     """A sample lacks the layout that its index promised. Decoding it whole says what is wrong."""
 
 
-def fetch_whole(
-    shards: ShardReader, samples: Ints, at_hand: Mapping[int, RawSample]
-) -> Iterator[StoredSample]:
+def fetch_whole(shards: ShardReader, samples: Ints) -> Iterator[StoredSample]:
     located = (found.tolist() for found in shards.locate(samples))
     for number, shard, row in zip(samples.tolist(), *located, strict=True):
-        raw = at_hand.get(number) or shards.read_one(shard, row)
+        raw = shards.read_one(shard, row)
         yield StoredSample(number, shards.streams[shard], raw.data, raw.nulls)
 
 
@@ -69,10 +69,12 @@ class StoredColumn(NamedTuple):
         return self._replace(layout=layout, width=width)
 
 
-def _stored_columns(shards: ShardReader, spec: SampleSpec, touched: Collection[Path]) -> list[StoredColumn]:
+def _stored_columns(
+    infos: Sequence[ShardInfo], is_large: bool, spec: SampleSpec, touched: Collection[Path]
+) -> list[StoredColumn]:
     schema, shapes = spec.index.schema, spec.index.shapes
     plain = [StoredColumn(name, size) for name, size in zip(schema.names, schema.sizes, strict=True)]
-    if shapes is None and any(info.header_hash for info in shards.infos):
+    if shapes is None and any(info.header_hash for info in infos):
         return plain  # nothing says whether they hold None
     varying = {inner.name for field in schema.root.walk() if spec.varies(field) for inner in field.walk()}
     columns = []
@@ -84,31 +86,31 @@ def _stored_columns(shards: ShardReader, spec: SampleSpec, touched: Collection[P
         if paths and column.name not in varying:
             if free and (layout or text):
                 column = column.laid_out(layout)._replace(paths=[*map(spec.final, paths)], text=text or None)
-            elif layout and layout.shape and shards.sample_bytes >= SMALL_SAMPLE:
+            elif layout and layout.shape and is_large:
                 column = column.laid_out(layout)  # spares `_scatter` a copy
         columns.append(column)
     # A false shape must not become a huge allocation.
-    smallest = min(info.raw.size // info.samples for info in shards.infos if info.samples)
+    smallest = min(info.raw.size // info.samples for info in infos if info.samples)
     return columns if sum(column.width for column in columns) <= smallest else plain
 
 
 class ColumnReader:
-    """Reads samples that share a schema column by column. `touched` are the paths that a transform sees."""
+    """Reads samples column by column, from streams that have the same layers.
+
+    `touched` are the paths that a transform sees.
+    """
 
     def __init__(self, shards: ShardReader, spec: SampleSpec, touched: Collection[Path]) -> None:
-        self._shards, self._columns = shards, _stored_columns(shards, spec, touched)
-        self._scatters = shards.sample_bytes >= SMALL_SAMPLE and 2 * len(self._columns) < _MOST_BUFFERS
-        #: Each column's size in every sample, or 0 for those at `_unsized`, whose size varies.
-        self._sizes = [len(c.layout.prefix) + c.width if c.layout else c.size or 0 for c in self._columns]
-        self._stated = [n for n, column in enumerate(self._columns) if column.size is None]
-        self._unsized = [n for n in self._stated if not self._columns[n].layout]
-        self._head = struct.Struct(f"<{len(self._stated)}I")
-        self.direct = [column for column in self._columns if column.paths]
+        self._shards = shards
+        self._layers = [
+            _LayerReader(shards.files, shards.file_of[:, place], spec.of(layer), layer.fields, touched)
+            for place, layer in enumerate(shards.layers[0])
+        ]
+        self.direct = [column for layer in self._layers for column in layer.direct]
         #: The bytes that a sample's direct columns take in a batch.
         self.direct_bytes = sum(column.width + 64 * bool(column.text) for column in self.direct)
         #: The columns that are decoded sample by sample.
-        self.decoded = {field.name for _, field in spec.fields if field.type}
-        self.decoded -= {column.name for column in self.direct}
+        self.decoded = {name for layer in self._layers for name in layer.decoded}
 
     def allocate(self, count: int, rows: Callable[[str, int], Bytes]) -> Columns:
         """Room for the direct columns of `count` samples. `rows(name, width)` lends the batch's memory."""
@@ -117,25 +119,66 @@ class ColumnReader:
     def fetch(self, samples: Ints, out: Columns) -> Iterator[StoredSample]:
         """Fill `out`, and give each sample's other columns, if any are wanted."""
         shards, rows = self._shards.locate(samples)
-        found = (self._scatter_all if self._scatters else self._gather_all)(shards, rows, out)
+        found = []
+        for layer in self._layers:
+            if layer.decoded:
+                found.append(layer.fetch(shards, rows, out))
+            else:
+                list(layer.fetch(shards, rows, out))  # which only fills `out`
+        for place, ((data, nulls), *others) in enumerate(zip(*found, strict=True)):
+            for more_data, more_nulls in others:
+                data, nulls = data | more_data, nulls + more_nulls
+            yield StoredSample(int(samples[place]), self._shards.streams[shards[place]], data, nulls)
+
+
+class _LayerReader:
+    """Reads the `fields` that one layer holds. `file_of` gives its file for each shard."""
+
+    def __init__(
+        self,
+        files: ShardFiles,
+        file_of: Ints,
+        spec: SampleSpec,
+        fields: Collection[str],
+        touched: Collection[Path],
+    ) -> None:
+        self._files, self._file_of, self._fields = files, file_of, fields
+        infos = [files.infos[file] for file in file_of.tolist()]
+        count = max(sum(info.samples for info in infos), 1)
+        self._sample_bytes = max(sum(info.raw.size for info in infos) // count, 1)
+        is_large = self._sample_bytes >= SMALL_SAMPLE
+        self._columns = _stored_columns(infos, is_large, spec, touched)
+        self._scatters = is_large and 2 * len(self._columns) < _MOST_BUFFERS
+        #: Each column's size in every sample, or 0 for those at `_unsized`, whose size varies.
+        self._sizes = [len(c.layout.prefix) + c.width if c.layout else c.size or 0 for c in self._columns]
+        self._stated = [n for n, column in enumerate(self._columns) if column.size is None]
+        self._unsized = [n for n in self._stated if not self._columns[n].layout]
+        self._head = struct.Struct(f"<{len(self._stated)}I")
+        self.direct = [column for column in self._columns if column.paths]
+        self.decoded = {field.name for _, field in spec.fields if field.type}
+        self.decoded -= {column.name for column in self.direct}
+
+    def fetch(self, shards: Ints, rows: Ints, out: Columns) -> Iterator[tuple[dict[str, Any], list[str]]]:
+        """Fill `out`, and give each sample's other columns and nulls, if any are wanted."""
+        files = self._file_of[shards]
+        found = (self._scatter_all if self._scatters else self._gather_all)(files, rows, out)
         nulls: dict[int, Mapping[int, Sequence[str]]] = {}
         for place, data in enumerate(found):
-            if (shard := int(shards[place])) not in nulls:
-                nulls[shard] = self._shards.use(shard, _nulls)
-            number, row = int(samples[place]), int(rows[place])
-            yield StoredSample(number, self._shards.streams[shard], data, nulls[shard].get(row, ()))
+            if (file := int(files[place])) not in nulls:
+                nulls[file] = self._files.use(file, _nulls)
+            yield data, [name for name in nulls[file].get(int(rows[place]), ()) if name in self._fields]
 
-    def _scatter_all(self, shards: Ints, rows: Ints, out: Columns) -> Iterator[dict[str, Any]]:
-        for place, (shard, row) in enumerate(zip(shards.tolist(), rows.tolist(), strict=True)):
-            if parts := self._shards.use(shard, partial(self._scatter, out, place, row)):
+    def _scatter_all(self, files: Ints, rows: Ints, out: Columns) -> Iterator[dict[str, Any]]:
+        for place, (file, row) in enumerate(zip(files.tolist(), rows.tolist(), strict=True)):
+            if parts := self._files.use(file, partial(self._scatter, out, place, row)):
                 yield parts
 
-    def _gather_all(self, shards: Ints, rows: Ints, out: Columns) -> Iterator[dict[str, Any]]:
-        most = max(_GATHERED // self._shards.sample_bytes, 1)
+    def _gather_all(self, files: Ints, rows: Ints, out: Columns) -> Iterator[dict[str, Any]]:
+        most = max(_GATHERED // self._sample_bytes, 1)
         length = math.ceil(len(rows) / math.ceil(len(rows) / most))
         for start in range(0, len(rows), length):
             here = slice(start, start + length)
-            yield from self._divide(out, here, self._shards.read_many(shards[here], rows[here]))
+            yield from self._divide(out, here, self._files.read_many(files[here], rows[here]))
 
     def _sizes_in(self, row: int, file: OpenShard) -> list[int]:
         sizes, size = self._sizes.copy(), file.offsets[row + 1] - file.offsets[row] - self._head.size

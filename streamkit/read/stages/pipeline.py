@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from streamkit.augment import CompiledTransform
-from streamkit.cache.reader import RawSample, ShardReader
+from streamkit.cache.reader import ShardReader
 from streamkit.errors import SampleError, StreamkitError
 from streamkit.mds.kinds import UNKNOWN, Kind
 from streamkit.mds.meaning import Meaning
@@ -47,8 +47,6 @@ class BatchChunk(NamedTuple):
     samples: Ints
     seeds: Hashes
     start: int = 0  # the place of the first in its batch
-    #: At a cold start, those fetched ahead of their shards. The batch is then read sample by sample.
-    range_samples: Mapping[int, RawSample] | None = None
 
 
 @dataclass
@@ -147,9 +145,10 @@ class SampleProcessor:
     def seeder(self) -> Seeder:
         return Seeder(*self.functions, self.custom)
 
-    def get(self, number: int, raw: RawSample) -> Any:
+    def get(self, number: int) -> Any:
         """One sample, on the caller's own random numbers."""
-        (stored,) = fetch_whole(self.shards, np.array([number]), {number: raw})
+        (shard,), _ = self.shards.locate(np.array([number]))
+        stored = StoredSample(number, self.shards.streams[shard], *self.shards.read_by_number(number))
         seeder = self.seeder
         if not self.transforms[stored.stream].shares_draws:
             return self._transform(stored, self._decode(stored), seeder)
@@ -167,7 +166,7 @@ class SampleProcessor:
     ) -> ChunkResult:
         """Each sample under its own seed. Unless `fetch` reads them by column, they are read whole."""
         result, seeded = ChunkResult(), self.runs_user_code
-        fetch = fetch or partial(fetch_whole, self.shards, chunk.samples, chunk.range_samples or {})
+        fetch = fetch or partial(fetch_whole, self.shards, chunk.samples)
         items: Iterable[Any] = chunk.samples.tolist() if self.custom else fetch()
         seeder = PrivateSeeder() if self.pickled else self.seeder
         with seeder.preserved() if seeded else nullcontext():
@@ -226,7 +225,7 @@ class SampleProcessor:
     def _whole(self, stored: StoredSample) -> StoredSample:
         if isinstance(stored.data, bytes):
             return stored
-        return next(fetch_whole(self.shards, np.array([stored.number]), {}))
+        return next(fetch_whole(self.shards, np.array([stored.number])))
 
     def _transform(
         self, stored: StoredSample, sample: Any, seeder: Seeder, row_of: RowOf | None = None
@@ -268,10 +267,10 @@ class SampleProcessor:
     def _failure(
         self, number: int, stage: str, error: Exception, data: Any = None, hint: str = ""
     ) -> SampleError:
-        shard, row = (int(found[0]) for found in self.shards.locate(np.array([number])))
+        (shard,), _ = self.shards.locate(np.array([number]))
         decoder, key = self.specs[self.shards.streams[shard]].decoder, ""
         with suppress(Exception):  # it has no key, or is too broken to tell
-            data = data if isinstance(data, bytes) else self.shards.read_one(shard, row).data
+            data = data if isinstance(data, bytes) else self.shards.read_by_number(number).data
             parts = decoder.split(data) if isinstance(data, bytes) else data
             key = f"key {decoder.codecs['key'].decode(parts['key'])!r}, "
         cause = f"{type(error).__name__}: {error}".rstrip(".")

@@ -82,6 +82,8 @@ class SampleSpec:
 
     def of(self, layer: Layer) -> "SampleSpec":
         """What fetching needs to know of the columns in one layer's files."""
+        if layer.index is self.index:
+            return self
         part = copy.copy(self)
         part.index, part.decoder = layer.index, Decoder(layer.index.schema)
         part.fields = [(path, field) for path, field in self.fields if field.name in layer.fields]

@@ -1,6 +1,7 @@
 """One request for a file's bytes, and the places that they can go to."""
 
 import copy
+import errno
 import io
 import math
 import os
@@ -165,6 +166,8 @@ class FileTarget:
             if not self._open:
                 raise Cancelled
             try:
+                if not os.fstat(self.fd).st_nlink:  # it would fill the disk where no limit sees it
+                    raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
                 return call(self.fd, *arguments)
             except OSError as error:
                 raise _DiskError(error) from None

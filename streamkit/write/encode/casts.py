@@ -34,7 +34,7 @@ def _castable(value: Any) -> Any:
         array = np.array(value)
     except ValueError:  # lists of unequal lengths
         array = np.array(value, object)
-    if array.dtype.kind == "f" and (np.abs(array) >= 2**53).any():  # numpy may have rounded whole numbers
+    if array.dtype == np.float64 and (np.abs(array) >= 2**53).any():  # numpy may have rounded whole numbers
         exact = np.array(value, object)
         if all(type(number) is int and number >= 0 for number in exact.flat):
             array = exact.astype(np.uint64)
