@@ -32,6 +32,8 @@ class TransientError(StoreError):
 
     #: The seconds that the store asked us to wait before that attempt.
     retry_after = 0.0
+    #: Whether the attempt got further than those before it, and so does not use up the retries.
+    brought_data = False
 
 
 class OvertakenError(StoreError):

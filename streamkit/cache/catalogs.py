@@ -84,7 +84,7 @@ def _kept_in(origin: Origin, cache: CacheFolder) -> Path:
 def keep_catalog(origin: Origin, cache: CacheFolder, info: FileInfo, data: Buffer) -> Path:
     """For a dataset whose store cannot take it. It cost a pass over the data, so it is never evicted."""
     with cache.explained():
-        cache.path.mkdir(0o700, parents=True, exist_ok=True)
+        cache.prepare()
         (folder := _kept_in(origin, cache)).mkdir(parents=True, exist_ok=True)
         for earlier in folder.iterdir():
             system.remove(earlier)

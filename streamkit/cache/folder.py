@@ -7,17 +7,20 @@ folder's own `lock` is held only to list it and to claim room: downloads and del
 """
 
 import errno
+import logging
 import math
 import os
 import re
+import tempfile
 import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from itertools import filterfalse
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import platformdirs
@@ -33,6 +36,9 @@ from streamkit.stores.urls import is_url, refuse_mistyped_url
 from streamkit.threads import Cancelled, cancellation
 from streamkit.units import GB, format_size
 
+T = TypeVar("T")
+log = logging.getLogger("streamkit")
+
 _OURS = re.compile(r"([0-9a-f]{16}-\d+)\.(shard|part|claim|lease)")
 _LARGEST_MARGIN = 5 * GB
 # In a folder of more files than this, a running total saves listing it for every download.
@@ -42,6 +48,7 @@ _BRIEFLY, _CEILING_LASTS = 0.5, 5.0  # seconds
 _MOVED_LATELY = 5.0  # seconds, after which a download or a rank is no longer waited for
 #: Extracts cost a request for each few samples, so they outlast shards while they take under this share.
 _EXTRACTS_SHARE = 0.25
+_SHARE_OF_QUOTA = 0.8
 
 
 #: The names in the folder, by kind.
@@ -66,6 +73,22 @@ def _is_extract(name: str) -> bool:
     return name.endswith("-0")
 
 
+def _default_base() -> str:
+    """A cluster's home folder is shared and small, so there the cache goes to the machine's own disk."""
+    usual = platformdirs.user_cache_dir("streamkit")
+    return tempfile.gettempdir() if system.is_network_disk(Path(usual)) else usual
+
+
+@cache
+def _note_network_disk(path: Path) -> None:
+    if system.is_network_disk(path):
+        log.warning(
+            "The cache %s is on a network disk, which is slow, and whose locks may not reach other "
+            "machines. Give `local` (or STREAMKIT_CACHE) a disk of this machine.",
+            path,
+        )
+
+
 def _nothing() -> None:
     pass
 
@@ -84,7 +107,7 @@ class CacheFolder:
     SOURCE = "streamkit.source"
 
     def __init__(self, local: Location | None = None, limit: int | None = None) -> None:
-        base = local or os.environ.get("STREAMKIT_CACHE") or platformdirs.user_cache_dir("streamkit")
+        base = local or os.environ.get("STREAMKIT_CACHE") or _default_base()
         if is_url(os.fspath(base)):
             raise ConfigError(
                 "The cache (`local` or STREAMKIT_CACHE) is a URL. Give a folder on this machine."
@@ -99,6 +122,7 @@ class CacheFolder:
         #: The limit on the whole folder, as the last listing found it. Other jobs' limits may raise it.
         self._ceiling: float = limit or math.inf
         self._listed_at = 0.0
+        self._quota = math.inf
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_announcement": None}
@@ -109,6 +133,7 @@ class CacheFolder:
         self._own = frozenset([*shards, *map(extract_of, shards)])
         self._dataset = xxh3_64_hexdigest(" ".join(shards).encode())
         if self._own:
+            _note_network_disk(self.path)
             with suppress(OSError), self._locked():
                 self._announce()
 
@@ -155,7 +180,24 @@ class CacheFolder:
         """What the folder may grow to: the limit, or less if that would leave the disk no margin."""
         reach = used + system.free_space(self.path)
         reach -= min(reach // 10, _LARGEST_MARGIN)
-        return int(min(reach, limit or self.limit or math.inf))
+        return int(min(reach, limit or self.limit or math.inf, self._quota))
+
+    def within_quota(self, fill: Callable[[], T]) -> T:
+        """`fill` the cache. A disk quota shows only once it is passed, and then becomes the cache's limit."""
+        while True:
+            try:
+                return fill()
+            except OSError as error:
+                held = self._charge(self._list()["shard"]) if error.errno == errno.EDQUOT else 0
+                if not held:
+                    raise
+            is_news = self._quota == math.inf
+            # The rest is left for the user's checkpoints.
+            self._quota = _SHARE_OF_QUOTA * min(held, self._quota)
+            if is_news:
+                log.warning(
+                    "The cache %s has met a disk quota, and keeps to %s.", self.path, format_size(self._quota)
+                )
 
     @contextmanager
     def claim(
@@ -331,11 +373,19 @@ class CacheFolder:
 
     def _hold_lock(self, path: Path) -> int:
         try:
+            self.prepare()
             return descriptors.hold(path)
-        except FileNotFoundError:
-            with suppress(FileExistsError):  # `exist_ok` would raise if it were deleted again meanwhile
-                self.path.mkdir(0o700, parents=True)
+        except FileNotFoundError:  # it was deleted just then
+            self.prepare()
             return descriptors.hold(path)
+
+    def prepare(self) -> None:
+        """Make sure that the folder exists, and that no other user can read it."""
+        if not system.make_private(self.path):
+            raise ConfigError(
+                f"The cache folder {self.path} belongs to another user, who could read the data. Have them "
+                "remove it, or give `local` (or STREAMKIT_CACHE) another folder."
+            )
 
     def _list(self) -> _Files:
         files: _Files = defaultdict(set)

@@ -181,7 +181,11 @@ class Origin:
         def attempt(store: Store) -> None:
             spans = head.missing(rows, file.fd)
             pieces = [piece for start, end in spans for piece in split(max(start, len(head.data)), end)]
-            side_by_side(partial(_request_range, store, name, write, due), pieces)
+            try:
+                side_by_side(partial(_request_range, store, name, write, due), pieces)
+            except TransientError as error:
+                error.brought_data = head.missing(rows, file.fd) != spans
+                raise
             if spans and head.missing(rows, file.fd):
                 raise ValueError("a sample does not match its checksum")
 

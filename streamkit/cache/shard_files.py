@@ -1,5 +1,6 @@
 """Numbered shard files in the cache: fetching each whole or in part, and opening whichever has a sample."""
 
+import errno
 import os
 import tempfile
 from collections import Counter
@@ -95,11 +96,14 @@ class ShardFiles:
     def fetch(self, request: Fetch) -> bool:
         """Bring a file, or an extract of it, into the cache. False if there is no room for it yet."""
         with self._fetching():
-            if request.rows is not None:
-                with suppress(RangesFailed):
-                    return self._fetch_extract(request, request.rows.tolist())
-            return self._fetch_whole(request)
+            return self.cache.within_quota(partial(self._fetch, request))
         return True  # the cache was deleted; `use` copes
+
+    def _fetch(self, request: Fetch) -> bool:
+        if request.rows is not None:
+            with suppress(RangesFailed):
+                return self._fetch_extract(request, request.rows.tolist())
+        return self._fetch_whole(request)
 
     @contextmanager
     def _fetching(self) -> Iterator[None]:
@@ -152,7 +156,12 @@ class ShardFiles:
 
         Says whether they are on disk.
         """
-        with self._fetching(), suppress(RangesFailed), self.cache.part(self.names[file], may_evict) as target:
+        with (
+            self._fetching(),
+            _unless_full(),
+            suppress(RangesFailed),
+            self.cache.part(self.names[file], may_evict) as target,
+        ):
             if target:
                 self._fill(file, rows, target, 0)
             return bool(target) or self.is_local(file)
@@ -246,7 +255,7 @@ class ShardFiles:
         with cancellation().awaited(), self.cache.explained():
             for left in reversed(range(_TRIES)):
                 try:
-                    return self._use_pinned(file, read)
+                    return self.cache.within_quota(partial(self._use_pinned, file, read))
                 except FileNotFoundError as error:
                     if type(error) is not FileNotFoundError or not left:
                         raise
@@ -281,6 +290,16 @@ class ShardFiles:
         datas = [self.use(file, partial(OpenShard.read, row=row)) for file, row in places]
         bounds = np.cumsum([0, *map(len, datas)])
         return PackedSamples(b"".join(datas), bounds[:-1], bounds[1:])
+
+
+@contextmanager
+def _unless_full() -> Iterator[None]:
+    """A disk quota is left for a whole download to cope with."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.EDQUOT:
+            raise
 
 
 def _itself(shard: OpenShard) -> OpenShard:

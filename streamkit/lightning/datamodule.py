@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Protocol
 
+import torch
+
 from streamkit.errors import ConfigError, NotFoundError, StreamkitWarning
 from streamkit.lightning.bases import LightningDataModule, use_defaults_of
 from streamkit.lightning.callback import callback_of
@@ -27,6 +29,7 @@ _SPLITS: dict[str, tuple[str | None, ...]] = {
     "test": ("test", "testing", "Test", "Testing", "Ts", "TE"),
     "predict": ("predict", "test", None, "testing", "Test", "Testing", "Ts", "TE"),
 }
+_STAGES = {"train", "eval"}
 #: The settings that replace those of a dataset that is given.
 _FOR_ANY_DATASET = {"shuffle", "epoch_size", "transform", "compile_transform", "on_change"}
 
@@ -59,6 +62,7 @@ class StreamingDataModule(LightningDataModule):
         global_batch_size: Samples in a batch on all devices together, in place of `batch_size`.
         train_transform: The `transform` for training.
         eval_transform: The `transform` for validation, test and prediction.
+        batch_transform: For every stage; or a dict for "train" and "eval", as in `{"train": mix_up}`.
         train_dataset, val_dataset, test_dataset, predict_dataset: A dataset or a view, in place of that
             stage's split. It keeps its own settings, except for `shuffle`, `epoch_size` and the transforms.
 
@@ -105,6 +109,9 @@ class StreamingDataModule(LightningDataModule):
         memory_limit: int | str | None = None,
         pad: Pad = False,
         pad_lengths: PadLengths = False,
+        device: str | int | torch.device | None = None,
+        batch_transform: _Transform | None = None,
+        multiprocessing_context: Any = None,
     ) -> None:
         super().__init__()
         if (batch_size is None) == (global_batch_size is None):
@@ -143,7 +150,16 @@ class StreamingDataModule(LightningDataModule):
             "memory_limit": memory_limit,
             "pad": pad,
             "pad_lengths": pad_lengths,
+            "device": device,
+            "multiprocessing_context": multiprocessing_context,
         }
+        self._batch_transforms: dict[Any, Any] = (
+            dict(batch_transform)
+            if isinstance(batch_transform, Mapping)
+            else dict.fromkeys(_STAGES, batch_transform)
+        )
+        if not self._batch_transforms.keys() <= _STAGES:
+            raise ConfigError("`batch_transform` takes a function, or a dict of them for 'train' and 'eval'.")
         given = {"train": train_dataset, "val": val_dataset, "test": test_dataset}
         given["predict"] = test_dataset if predict_dataset is None else predict_dataset
         self._given = {stage: dataset for stage, dataset in given.items() if dataset is not None}
@@ -207,7 +223,11 @@ class StreamingDataModule(LightningDataModule):
             "train", shuffle=shuffle, transform=self._train_transform, epoch_size=self._epoch_size
         )
         return StreamingDataLoader(
-            dataset, self._rank_batch_size(dataset), drop_last=self._drop_last, **self._loader_options
+            dataset,
+            self._rank_batch_size(dataset),
+            drop_last=self._drop_last,
+            batch_transform=self._batch_transforms.get("train"),
+            **self._loader_options,
         )
 
     def val_dataloader(self) -> StreamingDataLoader | list[StreamingDataLoader]:
@@ -227,7 +247,8 @@ class StreamingDataModule(LightningDataModule):
 
     def _evaluation_loader(self, stage: str) -> StreamingDataLoader:
         dataset = self._open(stage, shuffle=False, transform=self._eval_transform)
-        return _EvaluationLoader(dataset, self._rank_batch_size(dataset), **self._loader_options)
+        size, batch_transform = self._rank_batch_size(dataset), self._batch_transforms.get("eval")
+        return _EvaluationLoader(dataset, size, batch_transform=batch_transform, **self._loader_options)
 
     def _open(self, stage: str, **settings: Any) -> StreamingDataset:
         options = self._settings._replace(**settings).given

@@ -142,8 +142,9 @@ def image_or_array(data: bytes, turn: bool) -> Image.Image | np.ndarray:
     """A file as a PIL image, where that can hold it. With `turn`, it is upright."""
     image = pixels.open_whole(data)
     if image is None:
+        array = pixels.bands_last(pixels.read_pixels(data, turn=turn))
         pixels.warn("An image has more depth or bands than a PIL image holds, so it came as a numpy array.")
-        return pixels.bands_last(pixels.read_pixels(data, turn=turn))
+        return array
     if len(pixels.page_numbers(image, data)) > 1:
         return _with_pages(data)
     if turn and orientation_of(image) != 1:

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
@@ -44,6 +44,10 @@ _NEVER_TRANSIENT = {"ParamValidationError", "InvalidURL", "InvalidUrlClientError
 
 class AccessError(StoreError):
     """The credentials are missing, expired or not enough."""
+
+
+class NoCredentialsError(AccessError):
+    """botocore found none. That is also all it says when EC2's metadata service is throttled."""
 
 
 class ForbiddenError(AccessError):
@@ -106,6 +110,18 @@ def _is_network(error: BaseException) -> bool:
     )
 
 
+def untrusted(chain: Iterable[BaseException], url: str) -> StoreError | None:
+    """The error for a certificate that was not accepted, which no retry would cure."""
+    for link in chain:
+        if reason := re.search(r"CERTIFICATE_VERIFY_FAILED\] ([^(]*)", str(link)):
+            return StoreError(
+                f"The certificate of {url} is not trusted ({reason[1].strip()}). Check the URL and this "
+                "machine's clock. For a private authority or a proxy, name its file in SSL_CERT_FILE, or "
+                "for S3 in AWS_CA_BUNDLE, or for Drive in REQUESTS_CA_BUNDLE."
+            )
+    return None
+
+
 def explain(error: Exception, url: str, protocol: str, options: Mapping[str, Any]) -> StoreError | DataError:
     # Drivers wrap causes in misleading types (the HTTP one reports an outage as "not found").
     chain = list(_chain(error))
@@ -121,15 +137,19 @@ def explain(error: Exception, url: str, protocol: str, options: Mapping[str, Any
         busy = kind(f"{url} answered HTTP {status}.")
         busy.retry_after = max(map(_retry_after, chain))
         return busy
+    if distrust := untrusted(chain, url):
+        return distrust
     signed_out = (
         status == 401
         or any(type(link).__name__ in _CREDENTIAL_ERRORS for link in chain)
+        or (status == 400 and "HeadObject" in cause)  # a reply to HEAD has no body to name an expired token
         or any(code in cause for code in _CREDENTIAL_CODES)
     )
     denied = any(isinstance(link, PermissionError) or str(link).startswith("Forbidden") for link in chain)
     if signed_out or denied or status == 403:
         advice = SIGN_IN.get(protocol, "Check the credentials in `storage_options`.")
-        return (AccessError if signed_out else ForbiddenError)(
+        is_unsigned = any(type(link).__name__ == "NoCredentialsError" for link in chain)
+        return (NoCredentialsError if is_unsigned else AccessError if signed_out else ForbiddenError)(
             f"Access to {url} was refused ({cause}). The credentials are missing, expired or lack "
             f"permission. {advice}"
         )

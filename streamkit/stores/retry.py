@@ -46,6 +46,14 @@ def with_retries(
         _retrying.reset(token)
 
 
+def _backoff(attempt: int) -> float:
+    return min(_FIRST_PAUSE * 2.0**attempt, _LONGEST_PAUSE) * _jitter.uniform(0.75, 1.25)
+
+
+def pause_before_retry(attempt: int) -> None:
+    sleep(_backoff(attempt))
+
+
 def _attempts(
     stores: Sequence[Store], action: Callable[[Store], T], rest: Callable[[float], bool | None]
 ) -> T:
@@ -60,6 +68,8 @@ def _attempts(
                 result = action(store)
             except (StoreError, DataError) as error:
                 errors[store] = error
+                if getattr(error, "brought_data", False):
+                    attempt = 0
                 damaged[store] += isinstance(error, DataError)
                 if not isinstance(error, DataError | NotFoundError):
                     store.demoted_until = time.monotonic() + _DEMOTED_FOR
@@ -71,7 +81,7 @@ def _attempts(
                     log.warning("Used the mirror %s, because: %s", store.url, errors[failed])
                 return result
         if hopeful:
-            pause = min(_FIRST_PAUSE * 2**attempt, _LONGEST_PAUSE) * _jitter.uniform(0.75, 1.25)
+            pause = _backoff(attempt)
             asked = min(getattr(errors[store], "retry_after", 0.0) for store in hopeful)
             pause = max(pause, min(asked, _LONGEST_ASKED_PAUSE))
             level = logging.WARNING if attempt >= 2 else logging.INFO

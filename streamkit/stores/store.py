@@ -42,6 +42,7 @@ class Entry(NamedTuple):
     size: int  # 0 if the store cannot tell, as for a file that it keeps gzipped
     version: str = ""  # changes when the content does; empty if the store cannot tell
     md5: str | None = None  # in hex
+    is_ambiguous: bool = False  # another file has the same path, which Drive allows
 
 
 class Store(ABC):
@@ -197,6 +198,8 @@ class Store(ABC):
             with self._connection(lambda: transfer.received, due):
                 if not wanted or wanted():
                     self._stream(name, transfer)
+                    while transfer.has_more:
+                        self._stream(name, transfer)
         finally:
             if transfer.span and transfer.is_partial is False:
                 if self.serves_ranges:  # one odd answer only puts the server on trial again

@@ -5,6 +5,7 @@ import mmap
 import os
 import shutil
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -114,6 +115,37 @@ def free_space(folder: Path) -> int:
         if folder == folder.parent:
             raise
         return free_space(folder.parent)
+
+
+_NETWORK_DISKS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "panfs", "wekafs", "afs")
+
+
+def is_network_disk(path: Path) -> bool:
+    """Only Linux is asked."""
+    with suppress(OSError):
+        mounts = [line.split()[1:3] for line in Path("/proc/mounts").read_text(errors="replace").splitlines()]
+        kinds = {Path(folder.replace("\\040", " ")): kind for folder, kind in mounts}
+        real = path.resolve()
+        return next((kinds[at] for at in (real, *real.parents) if at in kinds), "").startswith(_NETWORK_DISKS)
+    return False
+
+
+def make_private(folder: Path) -> bool:
+    """Create a folder if need be, and shut other users out of it. False if it is another user's."""
+    with suppress(FileExistsError):  # `exist_ok` would raise if it were deleted again meanwhile
+        if not os.path.lexists(folder):
+            folder.mkdir(0o700, parents=True)
+    if not hasattr(os, "geteuid"):
+        return True
+    status = folder.stat()
+    owners = {status.st_uid, folder.lstat().st_uid} - {os.geteuid()}
+    if owners:  # some disks give every file one owner, ours too
+        with suppress(PermissionError), tempfile.TemporaryFile(dir=folder) as ours:
+            owners.discard(os.fstat(ours.fileno()).st_uid)
+    if not owners and status.st_mode & 0o077:
+        with suppress(OSError):  # the same disks have no modes either
+            folder.chmod(status.st_mode & 0o700)
+    return not owners
 
 
 def set_label(fd: int, name: str, text: str) -> None:

@@ -1,6 +1,7 @@
 """How processes start, and what this one may use."""
 
 import errno
+import multiprocessing
 import os
 import sys
 import time
@@ -8,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 #: Forking lets a notebook's own classes and lambdas reach a child. On macOS it crashes system libraries.
 START_METHOD = "fork" if sys.platform == "linux" and hasattr(os, "fork") else "spawn"
@@ -24,6 +25,24 @@ def at_fork(**hooks: Callable[[], object]) -> None:
     """`os.register_at_fork`, where there is a fork."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(**hooks)
+
+
+def worker_context(given: Any) -> Any:
+    """The user's multiprocessing context.
+
+    Python 3.14's own default, `forkserver`, cannot pass on a lambda.
+    """
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    is_pythons_choice = chosen is None or (chosen == "forkserver" and sys.version_info >= (3, 14))
+    return given or multiprocessing.get_context(START_METHOD if is_pythons_choice else chosen)
+
+
+def is_running(pid: int) -> bool:
+    import psutil
+
+    with suppress(psutil.Error):
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    return bool(psutil.pid_exists(pid))
 
 
 def keyboard_wait(wait: Callable[[float | None], object], timeout: float | None = None) -> bool:
@@ -72,7 +91,7 @@ def bound_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def cpu_quota() -> int:
+def _cpu_quota() -> int:
     """The cores' worth of time that its container may use."""
     quotas = [sys.maxsize]
     for folder in _control_groups("cpu"):
@@ -86,7 +105,7 @@ def cpu_quota() -> int:
 
 
 def cpus() -> int:
-    return min(bound_cpus(), cpu_quota())
+    return min(bound_cpus(), _cpu_quota())
 
 
 def ram() -> int:

@@ -1,16 +1,17 @@
 """What the tools share: what else lies beside a URL's datasets, and a progress bar."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Never
 
 from streamkit.errors import StreamkitError
 from streamkit.mds.index import INDEX_NAME
-from streamkit.mds.shard import ShardInfo
+from streamkit.mds.shard import ShardInfo, is_own_name
 from streamkit.mds.stored import Datasets
 from streamkit.progress import Bar
 from streamkit.stores import Store
 from streamkit.write.commit.journal import FOLDER
+from streamkit.write.commit.transaction import names_in
 
 _SHARD = re.compile(r"shard\..*\.mds(?:\.\w+)?")
 
@@ -44,6 +45,19 @@ def passed_over(store: Store, datasets: Datasets) -> tuple[list[str], list[str]]
                 "restore it with `streamkit mirror` from a sound copy."
             )
     return broken, hidden
+
+
+def unlisted(datasets: Datasets) -> Iterator[str]:
+    """Sentences on shards that no version lists and no unfinished work accounts for."""
+    for store, index in datasets.values():
+        names = _names_in(store)
+        stray = sorted(filter(is_own_name, names - names_in(index)))
+        if stray and not any(name.startswith(".") and name.endswith("/") for name in names):
+            yield (
+                f"{store.url} has {len(stray):,} shard(s) that no index lists, such as {stray[0]}. A writer "
+                "is still running, was killed, or had its index replaced by another's: run it again. "
+                "`streamkit prune` erases them."
+            )
 
 
 def progress_bar(action: str, shards: Iterable[ShardInfo]) -> "Bar[Never]":

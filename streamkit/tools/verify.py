@@ -14,7 +14,7 @@ from streamkit.mds.index import Index
 from streamkit.mds.stored import datasets_at, earlier_versions, read_catalog_file, read_shard, shards_at_once
 from streamkit.stores import Location, Options, Store, open_store
 from streamkit.threads import threaded
-from streamkit.tools.datasets import passed_over, progress_bar
+from streamkit.tools.datasets import passed_over, progress_bar, unlisted
 
 
 def verify(url: Location, options: Options) -> bool:
@@ -22,7 +22,7 @@ def verify(url: Location, options: Options) -> bool:
     store = open_store(url, options)
     datasets = datasets_at(store)
     broken, hidden = passed_over(store, datasets)
-    for line in (*hidden, *broken):
+    for line in (*hidden, *broken, *unlisted(datasets)):
         print(line)
     shards = [shard for _, index in datasets.values() for shard in index.all_shards]
     with progress_bar("Verifying", shards) as bar:

@@ -6,7 +6,7 @@ import pytest
 from tests.faults import data
 from tests.support import programs
 from tests.support.http_store import http_store
-from tests.support.proxy import Proxy, proxied, proxy_to
+from tests.support.proxy import Proxy, proxied, proxy_to, self_signed
 from tests.support.servers import Bucket
 
 SHARDS = 6
@@ -82,15 +82,21 @@ def uploaded():
     return {}
 
 
+@pytest.fixture(scope="session")
+def certificate(tmp_path_factory):
+    return self_signed(tmp_path_factory.mktemp("tls"))
+
+
 @pytest.fixture(params=["http", "nginx", *BUCKETS])
 def remote(request, uploaded):
     kind, server = request.param, request.getfixturevalue(request.param)
+    tls = request.getfixturevalue("certificate") if kind == "s3" else None  # SeaweedFS stands for plain HTTP
     with contextlib.ExitStack() as stack:
         if kind in BUCKETS:
             if kind not in uploaded:
                 numbers = range(SHARDS * data.PER_SHARD)
                 uploaded[kind] = data.write(server.new_url(), numbers, storage_options=server.options)
-            proxy, options = stack.enter_context(proxied(server))
+            proxy, options = stack.enter_context(proxied(server, tls))
             yield Remote(kind, uploaded[kind], options, proxy)
         else:
             proxy = stack.enter_context(proxy_to(server.port))

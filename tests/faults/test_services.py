@@ -77,7 +77,9 @@ def test_an_upload_to_a_bucket_that_cannot_be_listed_resumes_and_leaves_no_journ
     unlistable.proxy.requests.clear()
     upload(samples, url, unlistable.options, **parts)
     uploads = [request for request in unlistable.proxy.requests if request.is_upload]
-    sent = {r.file for r in uploads if b".upload" not in r.path.encode() + r.body[:400]}  # receipts name shards
+    sent = {
+        r.file for r in uploads if b".upload" not in r.path.encode() + r.body[:400]
+    }  # receipts name shards
     assert begun and not begun & sent and any(name.endswith(".mds") for name in sent)
     assert sorted(data.stored(url, storage_options=unlistable.options)) == list(range(9))
     assert not list(listed.child(".upload").entries())

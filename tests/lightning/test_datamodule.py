@@ -492,3 +492,21 @@ def test_the_pairs_module_trains_unchanged(tmp_path):
     assert train({"A": augment, "B": augment}, 4) == 1 and sum(alike) < len(alike) / 4
     train({("A", "B"): augment}, 1)
     assert alike == [True] * 32
+
+
+def test_the_loaders_get_a_device_a_batch_transform_and_a_context(rows):
+    def shifted(batch):
+        return batch | {"id": batch["id"] + 1000}
+
+    data = StreamingDataModule(rows, batch_size=8, batch_transform={"train": shifted}, shuffle=False)
+    assert [next(iter(loader))["id"][0] for loader in (data.train_dataloader(), data.val_dataloader())] == [
+        1000,
+        VAL_IDS,
+    ]
+    data = StreamingDataModule(rows, batch_size=8, batch_transform=shifted)
+    assert next(iter(data.val_dataloader()))["id"][0] == VAL_IDS + 1000
+    data = StreamingDataModule(
+        rows, batch_size=8, device="meta", num_workers=1, multiprocessing_context="fork"
+    )
+    assert next(iter(loader := data.train_dataloader()))["id"].is_meta
+    assert loader.multiprocessing_context.get_start_method() == "fork"

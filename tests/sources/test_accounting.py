@@ -18,6 +18,7 @@ from tests.sources.test_one_table import parquet
 from tests.sources.test_row_files import lines
 from tests.sources.test_voc import labelled
 from tests.sources.test_yolo import NAMES, PLAIN, ULTRALYTICS
+from tests.support.extras import need_module
 from tests.support.uploads import archive, by_key, convert, picture, put, run, samples
 
 
@@ -275,3 +276,11 @@ def test_a_suggested_command_gives_a_shell_the_names_as_they_are(src, out, odd):
     words = subprocess.check_output(["bash", "-c", f"printf '%s\\n' {flags}"], text=True).splitlines()
     assert "\x1b" not in run("upload", src, out, "--workers=1", *words)
     assert set(by_key(out)["0"]) == {odd, "night"}
+
+
+def test_hdf5_plugins_are_loaded_where_they_are_installed(src, out):
+    with h5py.File(put(src, {"README": ""}) / "a.h5", "w") as file:
+        file.create_dataset("x", data=np.arange(50), **need_module("hdf5plugin").Zstd())
+    upload = [sys.executable, "-m", "streamkit", "upload", src / "a.h5", out, "--rows", "--workers=1"]
+    subprocess.run(upload, check=True, capture_output=True)  # in a process that has not imported them
+    assert sorted(int(sample["x"]) for sample in samples(out)) == list(range(50))

@@ -108,8 +108,8 @@ def test_the_user_s_own_transform_format_and_columns_are_obeyed(library, tmp_pat
     for name, source in sources.items():
         convert(source, tmp_path / name)
         assert rows_in(tmp_path / name) == [{"n": 3}, {"n": 4}], name
-    with pytest.raises(sk.ConfigError, match="convert each split on its own"):
-        convert(library.DatasetDict(train=dataset), tmp_path / "out", transform=dict)
+    convert(library.DatasetDict(train=dataset), tmp_path / "out", transform=lambda row: {"n": row["x"]})
+    assert rows_in(tmp_path / "out" / "train") == [{"n": 3}, {"n": 4}]
 
 
 def test_a_filtered_stream_keeps_its_gaps_and_is_refused_if_it_would_encode_again(library, tmp_path):

@@ -170,6 +170,8 @@ def test_an_append_takes_the_numbers_of_its_classes_by_name(src, out):
 
     convert(put(src, PLAIN | {"data.yaml": ULTRALYTICS}), out)
     first = names(sk.StreamingDataset(out, split="train"))
-    convert(put(src, {"data.yaml": ULTRALYTICS.replace("person", "cat")}), out, mode="append", on_conflict="add")
+    convert(
+        put(src, {"data.yaml": ULTRALYTICS.replace("person", "cat")}), out, mode="append", on_conflict="add"
+    )
     second = [name.replace("person", "cat") for name in first]
     assert "cat" in second and names(sk.StreamingDataset(out, split="train")) == sorted(first + second)

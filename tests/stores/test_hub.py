@@ -126,3 +126,19 @@ def test_the_hubs_own_client_sees_in_the_test_server_what_we_see(hub):
         url = client.hf_hub_url(REPOSITORY, name, repo_type="dataset", endpoint=hub.endpoint)
         theirs = api.get_hf_file_metadata(url=url)
         assert (name, theirs.size, theirs.etag) == ours.stat(name)[:3]
+
+
+def test_the_cdns_refusals_pass(hub):
+    hub.revisions["main"]["x.bin"], hub.cdn_refusals = b"large", 3
+    assert open_store(URL, hub.options).read("x.bin") == b"large"
+
+
+@pytest.mark.usefixtures("no_hub_package")
+@pytest.mark.parametrize(("variable", "below"), [("HF_TOKEN_PATH", "token"), ("HF_HOME", "")])
+def test_a_saved_token_is_found_without_the_hubs_package(hub, tmp_path, monkeypatch, variable, below):
+    hub.revisions["main"]["notes.txt"], hub.private = b"small", True
+    (tmp_path / "token").write_text(f"{TOKEN}\n")
+    for name in ("HF_TOKEN", "HF_TOKEN_PATH"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv(variable, str(tmp_path / below))
+    assert open_store(URL, {"endpoint": hub.endpoint}).read("notes.txt") == b"small"

@@ -12,7 +12,9 @@ from tests.support.proxy import Reply
 
 REPOSITORY, FORMER_NAME = "lab/set.v1", "lab/old"
 TOKEN = "hf_secret_token"
-_FILE = re.compile(r"/datasets/(?P<repository>[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<path>.*)")
+_FILE = re.compile(
+    r"(?:/api/resolve-cache)?/datasets/(?P<repository>[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<path>.*)"
+)
 _TREE = re.compile(r"/api/datasets/(?P<repository>[^/]+/[^/]+)/tree/(?P<revision>[^/]+)(?:/(?P<path>[^/]+))?")
 
 
@@ -47,6 +49,8 @@ class Hub:
         self.requests, self.cdn_requests = [], []
         #: The CDN refuses links that were signed with another.
         self.signature = "signature-secret-0"
+        #: How many sound links it refuses next.
+        self.cdn_refusals = 0
         self.endpoint = self.cdn = None
         self._large = {}
 
@@ -72,15 +76,25 @@ class Hub:
         path = unquote(asked["path"] or "")
         if asked.re is _TREE:
             return self._tree(files, path, address)
-        return self._file(files[path], path, headers) if path in files else _error(404, "EntryNotFound")
+        return (
+            self._file(files[path], path, headers, address) if path in files else _error(404, "EntryNotFound")
+        )
 
-    def _file(self, data, path, headers):
+    def _file(self, data, path, headers, address):
+        cached = address.path.startswith("/api/resolve-cache")
         commit = ("X-Repo-Commit", "c" * 40)
+        if not _is_large(path) and not cached:  # this redirect has no size
+            link = f"/api/resolve-cache{address.path}"
+            return Reply(
+                307,
+                b"Temporary Redirect",
+                (("Location", link), commit, ("X-Linked-Etag", f'"{_blob_id(data)}"')),
+            )
         if not _is_large(path):
             reply = _content(data, _blob_id(data), headers)
             return reply._replace(headers=(*reply.headers, commit))
         self._large[digest := hashlib.sha256(data).hexdigest()] = data
-        link = f"{self.cdn}/{digest}?name={quote(path, safe='')}&Signature={self.signature}"
+        link = f"{self.cdn}/{digest}?name={quote(path, safe='')}&kind=a%2Fb%3B%7E&Signature={self.signature}"
         about = ("X-Linked-Etag", f'"{digest}"'), ("X-Linked-Size", str(len(data)))
         return Reply(302, b"Found. Redirecting", (("Location", link), commit, *about))
 
@@ -108,8 +122,11 @@ class Hub:
     def answer_at_cdn(self, method, target, headers):
         address = urlsplit(target)
         self.cdn_requests.append((method, address.path, headers))
-        if parse_qs(address.query).get("Signature") != [self.signature]:
-            return Reply(403, b"Request has expired")
+        if parse_qs(address.query).get("Signature") != [self.signature] or "a%2Fb%3B%7E" not in address.query:
+            return Reply(403, b"Request has expired, or its link was respelled")
+        if self.cdn_refusals:
+            self.cdn_refusals -= 1
+            return Reply(403, b"Access denied")
         return _content(self._large[address.path[1:]], "cdn-" + address.path[1:9], headers)
 
 

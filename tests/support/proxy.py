@@ -5,7 +5,9 @@ import http.client
 import os
 import re
 import socket
+import ssl
 import struct
+import subprocess
 import threading
 import weakref
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -13,6 +15,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from streamkit import system
+from tests.support.extras import need_program
 from tests.support.servers import free_port
 
 CRAWL_PAUSE = 0.05  # seconds before each byte
@@ -168,12 +171,15 @@ class Proxy(ThreadingHTTPServer):
 
     request_queue_size = 128
 
-    def __init__(self, upstream):
+    def __init__(self, upstream, certificate=None):
         super().__init__(("127.0.0.1", free_port()), _Handler)
         self.upstream, self.rule = upstream, lambda request: None
         self.requests, self.answered, self.injected = [], [], []
         self.lock, self.closing = threading.Lock(), threading.Event()
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.url = f"http{'s' * bool(certificate)}://127.0.0.1:{self.server_port}"
+        if certificate:
+            (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate)
+            self.socket = context.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
 
     def get_request(self):
         connection, address = super().get_request()
@@ -185,8 +191,8 @@ class Proxy(ThreadingHTTPServer):
 
 
 @contextlib.contextmanager
-def proxy_to(port):
-    with Proxy(port) as proxy:
+def proxy_to(port, certificate=None):
+    with Proxy(port, certificate) as proxy:
         threading.Thread(target=proxy.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield proxy
@@ -196,8 +202,17 @@ def proxy_to(port):
 
 
 @contextlib.contextmanager
-def proxied(bucket, **more):
-    """A proxy to a bucket's server, and the storage options that go through it."""
-    with proxy_to(bucket.port) as proxy:
-        there, here = f"127.0.0.1:{bucket.port}", f"127.0.0.1:{proxy.server_port}"
+def proxied(bucket, certificate=None, **more):
+    """A proxy to a bucket's server, and the storage options that go through it. S3's may speak TLS."""
+    with proxy_to(bucket.port, certificate) as proxy:
+        there, here = f"http://127.0.0.1:{bucket.port}", proxy.url
+        more |= {"client_kwargs": {"verify": str(certificate)}} if certificate else {}
         yield proxy, {name: value.replace(there, here) for name, value in bucket.options.items()} | more
+
+
+def self_signed(folder):
+    """A file with a key, and a certificate for this machine."""
+    path, name = folder / "loopback.pem", ["-subj", "/CN=loopback", "-addext", "subjectAltName=IP:127.0.0.1"]
+    command = [need_program("openssl"), "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2", *name]
+    subprocess.run([*command, "-keyout", path, "-out", path], check=True, capture_output=True)
+    return path

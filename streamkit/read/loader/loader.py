@@ -11,6 +11,7 @@ from typing import Any, Literal
 import torch
 from torch.utils.data import DataLoader, default_convert
 
+from streamkit import system
 from streamkit.errors import ConfigError
 from streamkit.order.passes import Position
 from streamkit.order.plan import BatchPlan
@@ -338,7 +339,7 @@ class StreamingDataLoader(DataLoader[Any]):
         """The one from the last epoch, unless an argument has changed or this process is a fork."""
         options = RuntimeOptions(
             self.num_workers,
-            self.multiprocessing_context,
+            system.worker_context(self.multiprocessing_context),
             self.worker_init_fn,
             self.persistent_workers,
             self.memory_limit,

@@ -24,22 +24,21 @@ class Node(NamedTuple):
 def node_of(rank: int, ranks: int) -> Node:
     """For a rank among those that read different samples."""
     placement = live_placement() or launched_placement()
-    by_slurm = _number("SLURM_STEP_TASKS_PER_NODE") if _number("SLURM_STEP_NUM_TASKS") > 1 else 0
-    # torchrun comes before SLURM, since `srun` then starts only one task for each machine.
-    told = (
-        placement.on_node or _number("LOCAL_WORLD_SIZE") or by_slurm or _number("OMPI_COMM_WORLD_LOCAL_SIZE")
-    )
+    # Where torchrun starts the ranks, SLURM's tasks are only the launchers.
+    are_tasks = _number("SLURM_NTASKS") in {ranks, placement.world.size} - {1}
+    tasks = _number("SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE") * are_tasks
+    told = placement.on_node or _number("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE") or tasks
     processes = told or min(ranks, _USUAL_MOST)
     # `srun` may bind each task to cores of its own, which are then not shared.
-    is_bound = processes == by_slurm and system.bound_cpus() < _number("SLURM_CPUS_ON_NODE")
-    cores = min(system.bound_cpus() // (1 if is_bound else processes), system.cpu_quota() // processes)
+    own = min(_number("SLURM_CPUS_PER_TASK") * are_tasks, system.bound_cpus())
+    cores = own or system.cpus() // processes
     copies = max(placement.world.size // ranks, 1)  # processes that read the same samples
     together = max(told // copies, 1)
     first = rank - rank % together
     return Node(processes, max(cores, 1), range(first, min(first + together, ranks)))
 
 
-def _number(variable: str) -> int:
-    """The one that it begins with, as in SLURM's `4(x2),3`; or 0."""
-    match = re.match(r"\d+", os.environ.get(variable, ""))
-    return int(match[0]) if match else 0
+def _number(*variables: str) -> int:
+    """What the first of them that is set begins with, as in SLURM's `4(x2),3`; or 0."""
+    matches = (re.match(r"\d+", os.environ.get(name, "")) for name in variables)
+    return next((int(match[0]) for match in matches if match), 0)

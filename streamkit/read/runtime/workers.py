@@ -173,5 +173,4 @@ def _stop(process: Any, connection: socket.socket, owner: int) -> None:
 def start_workers(
     count: int, context: Any, service: Service, dataset: Any, seed: int, init: Any
 ) -> list[Worker]:
-    context = context or multiprocessing.get_context()
     return [Worker(context, number, count, service, dataset, seed, init) for number in range(count)]

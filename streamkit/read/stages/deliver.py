@@ -87,15 +87,15 @@ class Delivery:
         if self.gpu is None:
             return map_leaves(batch, self._send_tensor), None
         # A copy, since torch frees pinned memory safely only for the tensors that its own allocator made.
-        batch = torch_internals.pin_memory(batch)
+        batch = _pinned(batch)
         if (stream := self._stream) is None:
             return batch, None
         with torch.cuda.stream(stream):
             return map_leaves(batch, self._send_tensor), stream.record_event()
 
     def _send_tensor(self, leaf: Any) -> Any:
-        is_tensor = isinstance(leaf, torch.Tensor)
-        return leaf.to(self.device, non_blocking=self._stream is not None) if is_tensor else leaf
+        """Any other leaf moves in `receive`: a sparse tensor cannot be handed from one stream to another."""
+        return leaf.to(self.device, non_blocking=self._stream is not None) if _is_dense(leaf) else leaf
 
     def receive(self, batch: Any, copied: Any, seed: int) -> Any:
         if copied is not None:
@@ -111,10 +111,31 @@ class Delivery:
             return self.batch_transform(batch)
 
     def _receive_leaf(self, leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor) and leaf.is_cuda:
+        if _is_dense(leaf) and leaf.is_cuda:
             # Or its memory could go to the next copy while the model still reads it.
             leaf.record_stream(torch.cuda.current_stream(leaf.device))
+        if (
+            isinstance(leaf, torch.Tensor)
+            and leaf.dtype == torch.float64
+            and str(self.device).startswith("mps")
+        ):
+            leaf = leaf.float()  # Apple's GPUs have no float64, which is what Python's floats collate to
         return leaf.to(self.device) if _moves_itself(leaf) else leaf
+
+
+def _is_dense(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
+
+
+def _pinned(batch: Any) -> Any:
+    """As `DataLoader` pins, by a custom batch's own method too; but only dense CPU tensors can be pinned."""
+
+    def pin(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return leaf.pin_memory() if _is_dense(leaf) and leaf.is_cpu else leaf
+        return torch_internals.pin_memory(leaf)
+
+    return pin(batch) if hasattr(type(batch), "pin_memory") else map_leaves(batch, pin)
 
 
 def _as_arrays(leaf: Any) -> Any:

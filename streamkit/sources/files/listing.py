@@ -190,6 +190,12 @@ def scan(
         if glob and not matches(entry.name):
             listing.unchosen.append(entry.name)
         elif not entry.name.startswith(ours):
+            if entry.is_ambiguous and not is_junk(entry.name):
+                raise ConfigError(
+                    f"{store.url_of(entry.name)} stands for one of several different files or folders that "
+                    "have one name on Drive, so files could be paired wrongly. Delete or rename all but "
+                    "one there."
+                )
             listing.add(entry.name, entry.size, entry.version)
             if ".mds" in entry.name and _SHARD.fullmatch(base := entry.name.rpartition("/")[2]):
                 sharded.add(entry.name.removesuffix(base))

@@ -3,10 +3,11 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urljoin
 
-from streamkit.errors import ConfigError, StoreError
+from streamkit.errors import ConfigError, StoreError, TransientError
 from streamkit.stores.backends.remote import RemoteStore
 from streamkit.stores.backends.services import HttpStore, Page
 from streamkit.stores.store import Buffer, Entry
@@ -39,8 +40,11 @@ def _parse(address: str) -> _RepositoryPath:
 def _saved_token() -> str | None:
     try:
         from huggingface_hub import get_token
-    except ImportError:  # then nobody has run `hf auth login` either
-        return os.environ.get("HF_TOKEN", "").strip()
+    except ImportError:  # `hf auth login` may have run in another environment
+        caches = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"))
+        home = Path(os.environ.get("HF_HOME", caches / "huggingface"))
+        saved = Path(os.environ.get("HF_TOKEN_PATH", home / "token")).expanduser()
+        return (os.environ.get("HF_TOKEN") or (saved.read_text() if saved.is_file() else "")).strip()
     token: str | None = get_token()
     return token
 
@@ -80,6 +84,11 @@ class HubStore(HttpStore):
     def _may_be_missing(self, name: str) -> bool:
         return False
 
+    def _check(self, reply: Any) -> None:
+        if reply.status == 403 and reply.history and reply.url.origin() != reply.history[0].url.origin():
+            raise TransientError(f"The Hub's CDN refused a link that the Hub gave for {self.url} (HTTP 403).")
+        super()._check(reply)
+
     async def _describe(self, fs: Any, name: str) -> Entry:
         session, url = await fs.set_session(), self._path(name)
         headers = fs.kwargs["headers"] | {"Accept-Encoding": "identity"}
@@ -87,7 +96,7 @@ class HubStore(HttpStore):
             async with session.head(url, headers=headers, allow_redirects=False) as reply:
                 reply.raise_for_status()
             # A large file is described by the redirect to it. The CDN's own ETag is another one.
-            if "X-Linked-Etag" in reply.headers or reply.status < 300:
+            if "X-Linked-Size" in reply.headers or reply.status < 300:
                 tag = reply.headers.get("X-Linked-Etag") or reply.headers.get("ETag", "")
                 length = reply.headers.get("Content-Length") if reply.status < 300 else None
                 size = reply.headers.get("X-Linked-Size") or length or 0

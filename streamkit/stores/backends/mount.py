@@ -1,7 +1,8 @@
 """A path under a mounted Google Drive, which looks like a disk but is not one."""
 
+import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,10 @@ from streamkit import system
 from streamkit.errors import StoreError, StreamkitWarning, TransientError
 from streamkit.stores.backends.local import LocalStore
 from streamkit.stores.drive.address import SCHEME, root_named
+from streamkit.stores.store import Buffer
 
 _SHORTCUT_TARGETS = ".shortcut-targets-by-id"
+_COLAB_NAMES = {"MyDrive", "Shareddrives"}
 
 
 def drive_url(path: str) -> str | None:
@@ -36,8 +39,7 @@ class MountStore(LocalStore):
         super().__init__(address, options)
         self._hint = f"{direct} reaches the same files without the mount."
         warnings.warn(
-            f"{address} is on a mounted Google Drive, which fails on large folders and can lose writes "
-            f"that it has not synced. {self._hint}",
+            f"{address} is on a mounted Google Drive, which fails on large folders. {self._hint}",
             StreamkitWarning,
             stacklevel=2,
         )
@@ -45,6 +47,15 @@ class MountStore(LocalStore):
     @property
     def folder(self) -> None:
         return None  # so it is copied to the cache: a file read in place can fail at any moment
+
+    def _write(self, name: str, parts: Sequence[Buffer]) -> None:
+        # Drive for desktop goes on syncing after a restart. It spells its folders with a space.
+        if "COLAB_RELEASE_TAG" in os.environ or _COLAB_NAMES & set(Path(system.real_path(self.url)).parts):
+            raise StoreError(
+                f"Nothing is written to {self.url}, since Colab's Drive mount loses what it has not synced "
+                f"when the runtime ends. {self._hint}"
+            )
+        super()._write(name, parts)
 
     def _explain(self, error: OSError, name: str) -> StoreError:
         ours = super()._explain(error, name)

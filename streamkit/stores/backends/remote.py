@@ -7,16 +7,17 @@ import time
 from abc import abstractmethod
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import count
 from typing import Any, Self, TypeVar
 
 import fsspec
 import fsspec.asyn
 
 from streamkit import system
-from streamkit.errors import ConfigError, NotFoundError, StreamkitError
+from streamkit.errors import ConfigError, NotFoundError, StreamkitError, TransientError
 from streamkit.stores import faults
 from streamkit.stores.redact import redact, secrets_in
-from streamkit.stores.retry import with_retries
+from streamkit.stores.retry import pause_before_retry, with_retries
 from streamkit.stores.store import Buffer, Entry, Store
 from streamkit.stores.transfer.download import split
 from streamkit.stores.transfer.request import Transfer
@@ -29,6 +30,7 @@ _EXTRAS = {"s3": "s3fs", "az": "adlfs"}
 _SLOWEST_LINK = 200_000
 # Seconds in which a 403 does not replace a client: some buckets give one for every missing file.
 _FRESH_CLIENT = 10.0
+_METADATA_PAUSES = 3  # about four seconds in all, which a user who has no credentials waits too
 _VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "Last-Modified")
 
 # Clients by process and options. A child never drops those it inherits: collecting one would close
@@ -36,6 +38,7 @@ _VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_
 _clients: dict[tuple[int, str], Any] = {}
 _built_at: dict[tuple[int, str], float] = {}
 _retired: list[Any] = []
+_accepted: set[str] = set()  # the clients that have worked
 _building = ForkSafeLock()
 
 
@@ -97,21 +100,29 @@ class RemoteStore(Store):
 
     def _call(self, name: str, request: Callable[[], T]) -> T:
         """Make a request about the file `name`, raising only our errors."""
-        for fresh in (False, True):
+        key = (os.getpid(), self._client_key)
+        for tries in count():
             try:
-                return request()
+                result = request()
+                _accepted.add(self._client_key)
+                return result
             except StreamkitError:
                 raise
             except Exception as error:
                 ours = faults.explain(error, self.url_of(name), self._protocol, self._secrets)
-            if fresh or not isinstance(ours, faults.AccessError):
+            is_unsigned = isinstance(ours, faults.NoCredentialsError)
+            may_be_throttled = (
+                is_unsigned and os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() != "true"
+            )
+            if not isinstance(ours, faults.AccessError) or tries > may_be_throttled * _METADATA_PAUSES:
                 break
             # Credentials are often renewed on disk during a long run; a new client reads them.
-            key = (os.getpid(), self._client_key)
             age = time.monotonic() - _built_at.get(key, 0)
             if not isinstance(ours, faults.ForbiddenError) or age > _FRESH_CLIENT:
                 _retired[:] = [*_retired[-7:], _clients.pop(key, None)]
-        raise ours
+            if may_be_throttled:
+                pause_before_retry(tries)
+        raise TransientError(str(ours)) if may_be_throttled and self._client_key in _accepted else ours
 
     def _run(self, method: str, *args: Any, size: int = 0, **kwargs: Any) -> Any:
         """Call a driver's method, allowing the stall timeout and the time that `size` bytes may take."""

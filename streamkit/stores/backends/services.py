@@ -7,17 +7,20 @@ Listings go page by page, since the drivers would hold millions of names in memo
 import base64
 import inspect
 import io
+import json
 import os
+import uuid
 import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from functools import partial
+from string import punctuation
 from types import MethodType
 from typing import Any
 from urllib.parse import quote
 from urllib.request import getproxies
 
-from streamkit.errors import StoreError
+from streamkit.errors import StoreError, TransientError
 from streamkit.stores.backends.remote import StreamingStore
 from streamkit.stores.backends.s3_ranges import SignedGets
 from streamkit.stores.faults import ForbiddenError
@@ -108,8 +111,16 @@ class GcsStore(_BucketStore):
         from gcsfs.retry import validate_response
 
         await fs._set_session()
-        signed = {"params": fs._get_params({}), "headers": fs._get_headers(transfer.headers)}
+        # A public object is cached for an hour, whatever a request's headers say, unless it names a
+        # generation.
+        is_index = path.endswith("/index.json")
+        about = await fs._call("GET", "b/{}/o/{}", *path.split("/", 1), json_out=True) if is_index else {}
+        query = {"generation": about["generation"]} if about.get("generation") else {}
+        headers = {"Cache-Control": "no-store", **transfer.headers}
+        signed = {"params": fs._get_params(query), "headers": fs._get_headers(headers)}
         async with fs.session.get(fs.url(path), timeout=fs.requests_timeout, **signed) as reply:
+            if reply.status == 404 and query:
+                raise TransientError(f"gs://{path} was replaced while it was being read.")
             if reply.status >= 400:
                 validate_response(reply.status, await reply.read(), path)
             await _relay(reply, transfer)
@@ -134,15 +145,20 @@ class GcsStore(_BucketStore):
         return None if self._write_condition else GcsMultipartUpload(call)
 
     def _write(self, name: str, parts: Sequence[Buffer]) -> None:
-        if "ifGenerationMatch" not in self._write_condition:
+        if not self._write_condition and not name.endswith((".json", ".jsonl")):
             super()._write(name, parts)
             return
-        # By our own request, since the gcsfs that Colab has cannot pass this condition on.
-        (bucket, key), data = self._locate(name), b"".join(parts)
+        # These files change, so no cache may keep them. The gcsfs that Colab has cannot pass a condition on.
+        (bucket, key), boundary = self._locate(name), uuid.uuid4().hex
+        about = json.dumps({"name": key, "cacheControl": "no-cache"})
+        part = f"--{boundary}\r\nContent-Type: application/"
+        head = f"{part}json; charset=UTF-8\r\n\r\n{about}\r\n{part}octet-stream\r\n\r\n"
+        data = b"".join([head.encode(), *parts, f"\r\n--{boundary}--".encode()])
+        condition = {"ifGenerationMatch": "0"} if "mode" in self._write_condition else self._write_condition
         url = f"{self._fs._location}/upload/storage/v1/b/{quote(bucket)}/o"
-        query: dict[str, Any] = {"uploadType": "media", "name": key, **self._write_condition}
-        body: dict[str, Any] = {"headers": {"Content-Type": "application/octet-stream"}, "size": len(data)}
-        self._call(name, lambda: self._run("call", "POST", url, data=io.BytesIO(data), **body, **query))
+        request: dict[str, Any] = {"uploadType": "multipart", "size": len(data), **condition}
+        request["headers"] = {"Content-Type": f'multipart/related; boundary="{boundary}"'}
+        self._call(name, lambda: self._run("call", "POST", url, data=io.BytesIO(data), **request))
 
     def _list(
         self, bucket: str, prefix: str, token: str | None, deep: bool
@@ -187,7 +203,11 @@ class S3Store(_BucketStore):
         from s3fs import S3FileSystem
 
         options = {"skip_instance_cache": True, "use_listings_cache": False, **self._options}
-        config = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 64}
+        config: dict[str, Any] = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 64}
+        # Over HTTPS botocore would add a checksum trailer, which R2, Ceph and Cloud Storage refuse.
+        config |= dict.fromkeys(
+            ("request_checksum_calculation", "response_checksum_validation"), "when_required"
+        )
         fs = S3FileSystem(**options | {"config_kwargs": config | self._options.get("config_kwargs", {})})
         fs.retries = 1
         fs.read_timeout = self.stall_timeout
@@ -254,14 +274,9 @@ class GcsHmacStore(S3Store):
     """A folder in a Google Cloud Storage bucket, through its S3 interface, which takes HMAC keys."""
 
     def __init__(self, address: str, options: Mapping[str, Any], protocol: str) -> None:
-        # Cloud Storage refuses the checksum trailers that botocore sends by default.
-        config = dict.fromkeys(
-            ("request_checksum_calculation", "response_checksum_validation"), "when_required"
-        )
         defaults = {
             "endpoint_url": "https://storage.googleapis.com",
             "client_kwargs": {"region_name": "auto"},
-            "config_kwargs": config,
         }
         super().__init__(address, defaults | dict(options), protocol)
 
@@ -317,6 +332,13 @@ class AzureStore(StreamingStore):
         self._call_blob(name, "delete_blob")  # older versions of adlfs have no `rm_file`
 
 
+def _as_signed(fs: Any, url: str) -> Any:
+    """The URL for aiohttp, which must not respell a query that may be signed."""
+    address, mark, query = url.partition("?")
+    encoded = fs.encode_url(address)
+    return type(encoded)(f"{encoded}{mark}{quote(query, safe=punctuation)}", encoded=True)
+
+
 class HttpStore(StreamingStore):
     """A read-only folder on a web server. A query string on its URL (a signature) goes with every file."""
 
@@ -326,6 +348,7 @@ class HttpStore(StreamingStore):
 
         # aiohttp's default would end any download after five minutes, however well it was going.
         client = {"timeout": ClientTimeout(total=None), **_proxy_arguments()}
+        client["requote_redirect_url"] = False  # a signed link holds only to the letter
         options = {"skip_instance_cache": True, **self._request_options()}
         return HTTPFileSystem(**options | {"client_kwargs": client | options.get("client_kwargs", {})})
 
@@ -337,7 +360,7 @@ class HttpStore(StreamingStore):
 
     async def _describe(self, fs: Any, name: str) -> Entry:
         """Not by the driver's `info`, which in older versions leaves `Last-Modified` out."""
-        session, url = await fs.set_session(), fs.encode_url(self._path(name))
+        session, url = await fs.set_session(), _as_signed(fs, self._path(name))
         arguments = fs.kwargs | {"headers": {**fs.kwargs.get("headers", {}), "Accept-Encoding": "identity"}}
         for method in ("HEAD", "GET"):  # a signed URL is often good for GET alone
             async with session.request(method, url, **arguments) as reply:
@@ -351,9 +374,12 @@ class HttpStore(StreamingStore):
     async def _get(self, fs: Any, path: str, transfer: Transfer) -> None:
         session = await fs.set_session()
         arguments = fs.kwargs | {"headers": {**fs.kwargs.get("headers", {}), **transfer.headers}}
-        async with session.get(fs.encode_url(path), **arguments) as reply:
-            reply.raise_for_status()
+        async with session.get(_as_signed(fs, path), **arguments) as reply:
+            self._check(reply)
             await _relay(reply, transfer)
+
+    def _check(self, reply: Any) -> None:
+        reply.raise_for_status()
 
     def _join(self, name: str) -> str:
         folder, mark, query = self._address.partition("?")

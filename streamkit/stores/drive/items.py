@@ -34,6 +34,7 @@ class DriveItem(NamedTuple):
     md5: str | None = None
     key: str = ""  # some shared files open only with their resource key
     drive: str = ""  # the shared drive that holds it
+    is_renamed: bool = False  # it is known by an alias, since another has its name
 
     @staticmethod
     def of(file: Json) -> "DriveItem":
@@ -151,7 +152,7 @@ def name_all(
             stem, suffix = (name, "") if item.is_folder else posixpath.splitext(name)
             while (alias := f"{stem} ({(number := number + 1)}){suffix}") in groups:
                 pass
-            named[alias] = item
+            named[alias] = item._replace(is_renamed=True)
             renamed.append(alias)
     if renamed:
         log.warning(

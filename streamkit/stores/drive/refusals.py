@@ -3,7 +3,7 @@
 import requests
 
 from streamkit.errors import NotFoundError, StoreError, TransientError
-from streamkit.stores.faults import AccessError, BusyError
+from streamkit.stores.faults import AccessError, BusyError, untrusted
 from streamkit.stores.redact import redact
 
 SIGN_IN = (
@@ -99,7 +99,7 @@ def garbled(url: str) -> TransientError:
     return TransientError(f"The answer about {url} was not Drive's JSON.")
 
 
-def unreachable(error: BaseException, url: str) -> TransientError:
+def unreachable(error: BaseException, url: str) -> StoreError:
     # Only the type: the text can hold an upload's address, which is as good as a password.
     kind = BusyError if "Timeout" in type(error).__name__ else TransientError
-    return kind(f"Could not reach {url} ({type(error).__name__}).")
+    return untrusted([error], url) or kind(f"Could not reach {url} ({type(error).__name__}).")

@@ -71,12 +71,15 @@ class DriveStore(Store):
                 above = level[tuple(parts), folder] | {folder.id}
                 for name, item in content.items():
                     if not item.is_folder:
-                        yield _entry("/".join((*parts[len(top) :], name)), item)
+                        entry = _entry("/".join((*parts[len(top) :], name)), item)
+                        yield entry._replace(is_ambiguous=item.is_renamed or folder.is_renamed)
                     elif not recursive:
                         yield Entry(f"{name}/", 0)
                     elif item.id not in above:
                         self._tree.check(item, (*parts, name))
-                        below[(*parts, name), item] = above
+                        below[
+                            (*parts, name), item._replace(is_renamed=item.is_renamed or folder.is_renamed)
+                        ] = above
             level = below
 
     def _list(self, folders: Sequence[_Folder]) -> Iterator[tuple[_Folder, dict[str, DriveItem]]]:
@@ -126,7 +129,8 @@ class DriveStore(Store):
         return self._file(name)
 
     def _stat(self, name: str) -> Entry:
-        return _entry(name, self._file(name))
+        is_marker = name.startswith(".publishing.")  # which is asked for to learn whether a rival removed it
+        return _entry(name, self._file_now(name) if is_marker else self._file(name))
 
     def _stream(self, name: str, transfer: Transfer) -> None:
         start = transfer.position

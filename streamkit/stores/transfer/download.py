@@ -14,7 +14,7 @@ from streamkit.errors import DataError, NotFoundError, StoreError, TransientErro
 from streamkit.stores.faults import RangeError
 from streamkit.stores.transfer.request import FileTarget, MemoryTarget, Span, Transfer
 from streamkit.threads import threaded
-from streamkit.units import MB
+from streamkit.units import KB, MB
 
 if TYPE_CHECKING:
     from streamkit.stores.store import Store
@@ -24,6 +24,8 @@ T = TypeVar("T")
 RANGE_SIZE = 8 * MB  # as S3 advises
 _FIRST_RANGE = MB  # asked for alone, to learn whether the server heeds `Range`
 _AT_ONCE = 16
+#: An attempt that brings less is a failure, or a crawl could go on for ever.
+_LEAST_PROGRESS = 64 * KB
 
 
 def split(start: int, end: int) -> list[Span]:
@@ -105,13 +107,17 @@ class Download:
         self._store = store
         self._attempts += 1
         if self._in_ranges and store.serves_ranges is not False and self._missing() != [(0, self._size)]:
+            before = self._lacking()
             try:
                 if store.serves_ranges is None and (pieces := self._missing()):
                     start, end = pieces[0]
                     self._fetch(store, (start, min(start + _FIRST_RANGE, end)))
                 side_by_side(partial(self._fetch, store), self._missing())
                 return
-            except (TransientError, NotFoundError):
+            except TransientError as error:
+                error.brought_data = before - self._lacking() >= _LEAST_PROGRESS
+                raise
+            except NotFoundError:
                 raise
             except StoreError as error:
                 # A server that has never served a range may refuse one with any status.
@@ -128,6 +134,9 @@ class Download:
             position = max(position, end)
         return pieces
 
+    def _lacking(self) -> int:
+        return sum(end - start for start, end in self._missing())
+
     def _fetch(self, store: Store, span: Span | None, wanted: Callable[[], bool] | None = None) -> None:
         """One request. `wanted` is given to those that run beside others."""
         transfer = Transfer(span, self._write, self._accept_range if wanted else self._accept_any)
@@ -138,12 +147,17 @@ class Download:
         finally:
             with self._lock:
                 self.received += transfer.received
-            if transfer.received and transfer.file_size == self._size:
+            if transfer.received and self._has_the_size(transfer):
                 self._arrived.append((transfer.start, transfer.position))
         if transfer.is_partial is False:
             self._arrived = [(0, sys.maxsize)]  # whether it has the right size is the caller's to judge
         elif transfer.is_partial and transfer.span and transfer.position < transfer.span[1]:
             raise TransientError(f"Could not reach {store.url_of(self._name)} (a range was cut short).")
+
+    def _has_the_size(self, transfer: Transfer) -> bool:
+        """A range's reply need not state the file's size. The caller's hash must then do."""
+        is_unstated = bool(transfer.is_partial) and transfer.file_size is None
+        return transfer.file_size == self._size or (is_unstated and self._checked)
 
     def _write(self, offset: int, chunk: bytes) -> None:
         if offset + len(chunk) > self._limit and self._store:
@@ -164,5 +178,5 @@ class Download:
             if self._version is None:
                 self._version = transfer.version
         one_version = transfer.version == self._version and (self._version or self._checked)
-        if not (transfer.is_partial and one_version and transfer.file_size == self._size):
+        if not (transfer.is_partial and one_version and self._has_the_size(transfer)):
             raise RangeError(f"The ranges of {self._name} do not come from one file of the size expected.")

@@ -42,6 +42,7 @@ class Transfer:
         self.is_partial: bool | None = None
         self.version = ""
         self.file_size: int | None = None
+        self._reply_end = -1
         self._url, self._window = "", math.inf
         self._slowest: Callable[[], float] = lambda: 0
         self._window_began: tuple[float, int] | None = None
@@ -52,8 +53,14 @@ class Transfer:
 
     @property
     def headers(self) -> dict[str, str]:
-        """What asks for the span over HTTP."""
-        return {"Range": f"bytes={self.span[0]}-{self.span[1] - 1}"} if self.span else {}
+        """What asks for the rest of the span over HTTP."""
+        return {"Range": f"bytes={self.position}-{self.span[1] - 1}"} if self.span else {}
+
+    @property
+    def has_more(self) -> bool:
+        """Whether the last reply came whole, but held less than was asked for, as RFC 9110 allows."""
+        end = min(self.span[1], self.file_size or sys.maxsize) if self.span else 0
+        return self._reply_end == self.position < end
 
     def clock(self) -> float:
         """The seconds by which a stall or a crawl is judged."""
@@ -70,11 +77,13 @@ class Transfer:
         self.version = (
             headers.get("x-goog-generation") or headers.get("etag") or headers.get("last-modified", "")
         )
-        self.is_partial = status == 206 and self.span is not None
+        self.is_partial, self._reply_end = status == 206 and self.span is not None, -1
         if self.is_partial:
             sent, _, size = headers.get("content-range", "").partition("/")
             if encoded or not sent.startswith(f"bytes {self.position}-"):
                 raise RangeError(f"{self._url} answered with other bytes than were asked for.")
+            last = sent.rpartition("-")[2]
+            self._reply_end = int(last) + 1 if last.isdecimal() and int(last) >= self.position else -1
         else:  # the server may have ignored `Range`
             self.start = self.position = 0
             size = "" if encoded else headers.get("content-length", "")
@@ -137,7 +146,7 @@ class FileTarget:
     """
 
     def __init__(self, path: Path) -> None:
-        self.fd = system.open_file(path, create=0o666)
+        self.fd = system.open_file(path, create=0o600)
         self._open, self._lock = True, threading.Lock()
 
     def __enter__(self) -> Self:

@@ -3,12 +3,15 @@
 import logging
 import os
 import random
+import socket
 import time
 import uuid
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Self
+
+from xxhash import xxh32_hexdigest
 
 from streamkit import system
 from streamkit.errors import StoreError
@@ -24,31 +27,37 @@ _jitter = random.SystemRandom()  # leaves the caller's generator alone
 class PublishLock:
     """A turn at some folders, for the moment in which their indexes are replaced and old files deleted.
 
-    A plain disk has `flock`, which dies with its holder. Elsewhere, and on Windows, a writer stores a
-    marker file, and has the turn if it then lists no other. A marker that stays for a third of
-    `stall_timeout` is taken for a dead writer's and removed, so a holder asks `held()` before each step.
+    A writer stores a marker file, and has the turn if it then lists no other. A marker that stays for a third
+    of `stall_timeout` is taken for a dead writer's and removed, so a holder asks `held()` before each step.
+
+    On a disk it first takes `flock`, which dies with its holder. That may reach no further than this machine,
+    as on NFS and Lustre, but it shows that a marker from here whose process has ended is a dead writer's.
     """
 
     def __init__(self, stores: Iterable[Store]) -> None:
         self._stores = {system.real_path(s.folder) if s.folder else s.url.rstrip("/"): s for s in stores}
         self._flocks = ExitStack()
         self._marked: list[Store] = []
+        self._flocked: list[Store] = []
         self._marker = ""
         self._notice_at = time.monotonic() + _NOTICE_AFTER
-        #: Whether every folder has a `flock`, which no other writer can take away or overlook.
+        #: Whether every folder is on a disk, where no writer overlooks a marker.
         self.certain = False
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             # In one order, so that two writers never wait for each other.
-            others = [store for _, store in sorted(self._stores.items()) if not self._flock(store, stack)]
-            self._mark_when_free(others)
-            self._flocks, self.certain = stack.pop_all(), not others
+            stores = [store for _, store in sorted(self._stores.items())]
+            self._flocked = [store for store in stores if self._flock(store, stack)]
+            self._mark_when_free(stores)
+            self._flocks, self.certain = stack.pop_all(), self._flocked == stores
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         with self._flocks:
-            if kind is not KeyboardInterrupt:  # which must not wait for a store that has stalled
+            if (
+                self.certain or kind is not KeyboardInterrupt
+            ):  # which must not wait for a store that has stalled
                 self._unmark()
 
     def held(self, store: Store) -> bool:
@@ -80,7 +89,8 @@ class PublishLock:
             self._unmark()
             now = time.monotonic()
             for store, name in markers:
-                if now - first_seen.setdefault((store, name), now) > store.stall_timeout / 3:
+                is_old = now - first_seen.setdefault((store, name), now) > store.stall_timeout / 3
+                if is_old or (store in self._flocked and _has_ended_here(name)):
                     dead.add((store, name))
                     with suppress(StoreError):
                         store.delete(name)
@@ -99,7 +109,7 @@ class PublishLock:
         return found
 
     def _mark(self, stores: list[Store]) -> None:
-        self._marker = f"{_PREFIX}{uuid.uuid4().hex}.{os.getpid()}"
+        self._marker = f"{_PREFIX}{uuid.uuid4().hex}.{_machine()}.{os.getpid()}"
         for store in stores:
             with suppress(StoreError):  # a writer may have rights in a split's folder, and none above it
                 store.write(self._marker, b"A writer is publishing here.\n")
@@ -117,6 +127,15 @@ class PublishLock:
             )
             self._notice_at = float("inf")
         time.sleep(min(seconds, 1.0) * _jitter.uniform(0.5, 1.5))
+
+
+def _machine() -> str:
+    return xxh32_hexdigest(os.fsencode(socket.gethostname()))
+
+
+def _has_ended_here(marker: str) -> bool:
+    *_, machine, pid = marker.split(".")
+    return machine == _machine() and pid.isdecimal() and not system.is_running(int(pid))
 
 
 def _marker_holder(name: str) -> str:

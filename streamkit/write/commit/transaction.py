@@ -6,7 +6,6 @@ A writer reads the index once, before it decides anything, and replaces it only 
 import logging
 import time
 from collections.abc import Collection, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, product
 from operator import attrgetter
@@ -191,15 +190,10 @@ class Transaction:
         if ledger:
             built = ledger.build()
             index, files[built.info.name] = replace(index, ledger=built.info), built.data
-        try:
-            for store, name in product(self.stores, files):
-                store.write(name, files[name])
-            published = self.publish(index.to_bytes(), lock)
-        except (ConfigError, OvertakenError):
-            for store in self.stores:
-                with suppress(StoreError):
-                    delete_files(store, files.keys() - names_in(_state(store)), lock)
-            raise
+        for store, name in product(self.stores, files):
+            store.write(name, files[name])
+        # If this fails they stay for the next writer to delete: the read that says so may be stale.
+        published = self.publish(index.to_bytes(), lock)
         assert isinstance(published, Index)
         return published
 
@@ -230,6 +224,13 @@ class Transaction:
             found = _state(store)
             if not _same(found, new) and (found == self._before[store] or not _continues(found, new)):
                 raise overtaken(store)
+            if not guarded[store] and _same(found, new) and not lock.held(store):
+                raise StoreError(
+                    f"Another writer took the turn at {store.url} while this index was on its way, and the "
+                    "store cannot write on a condition. This upload stands, but may have replaced that "
+                    f"writer's. Run that one again if `streamkit verify {store.url}` finds shards that no "
+                    "index lists."
+                )
         for store, before in self._before.items():
             unused = (names_in(before) | catalogs[store]) - names_in(new)
             is_pruned = isinstance(before, Index) and _continues(new, before)

@@ -55,3 +55,12 @@ def test_the_mounts_errors_are_retried_and_then_explained(mounted, monkeypatch, 
     with pytest.raises(sk.StoreError, match=f"errno {code}.*gdrive://MyDrive/data"):
         store.read("x")
     assert store.read("x") == b"x"
+
+
+def test_colabs_mount_is_not_written_to_and_the_desktops_is(mounted, tmp_path, drive):
+    with pytest.raises(sk.StoreError, match="loses what it has not synced.*gdrive://MyDrive/data"):
+        sk.convert([{"n": 1}], mounted, workers=1)
+    assert not list(mounted.iterdir())
+    for place in ("gdrive://MyDrive/data", tmp_path / "My Drive" / "data"):
+        options = drive.options if isinstance(place, str) else None
+        assert sk.convert([{"n": 1}], place, workers=1, storage_options=options).samples == {"": 1}

@@ -345,3 +345,18 @@ def test_the_estimate_matches_what_is_spent(drive):
     assert f"About {drive.count()} requests" in store.estimate(reads=4, writes=7)
     usual = open_store("gdrive://MyDrive/d", {"endpoint": drive.endpoint, "credentials": drive.user()})
     assert usual.estimate(reads=170_000, writes=0).endswith("325,000 units a minute allows that in 114 min.")
+
+
+@pytest.mark.parametrize("twice", ["file", "folder"])
+def test_an_upload_refuses_namesakes_until_one_is_gone(drive, tmp_path, twice):
+    for name in ("a/1.txt", "a/2.txt", "b/1.txt", "b/2.txt"):
+        drive.files.put(f"MyDrive/d/{name}", name.encode())
+    if twice == "file":
+        twin = drive.files.put("MyDrive/d/b/1.txt", b"other")
+    else:
+        twin = drive.files.add(drive.files.put("MyDrive/d/b", mime=FOLDER), "3.txt", b"other")
+    options = {"columns": {"a": "a/{key}.txt", "b": "b/{key}.txt"}, "storage_options": drive.options}
+    with pytest.raises(sk.ConfigError, match="could be paired wrongly. Delete or rename"):
+        sk.convert("gdrive://MyDrive/d", tmp_path, workers=1, **options)
+    twin.trashed = True
+    assert sk.convert("gdrive://MyDrive/d", tmp_path, workers=1, **options).samples == {"": 2}

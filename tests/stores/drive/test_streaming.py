@@ -135,7 +135,9 @@ def test_different_datasets_are_not_taken_for_mirrors(drive, tmp_path):
 @pytest.mark.parametrize("argument", ["remote", "local"])
 def test_a_dataset_under_a_mount_is_read_through_the_cache(tmp_path, default_cache, argument):
     folder = tmp_path / "drive" / "MyDrive" / "data"
-    shards = write(folder, {})
+    shards = write(tmp_path / "written", {})
+    folder.parent.mkdir(parents=True)
+    (tmp_path / "written").rename(folder)
     dataset = sk.StreamingDataset(**{argument: folder})
     assert [sample["id"] for sample in dataset] == list(range(SAMPLES))
     for name in shards:
