@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from streamkit.augment import compile_transform
     from streamkit.read.dataset.dataset import StreamingDataset
     from streamkit.read.dataset.streams import Stream
+    from streamkit.read.loader.batch_by import ByAspect, ByLength, ByValue
     from streamkit.read.loader.loader import StreamingDataLoader
     from streamkit.read.loader.world import World
     from streamkit.read.mosaic.local import LocalDataset
@@ -35,6 +36,9 @@ __version__ = "0.2.0"
 
 # Imported on first use, so that the command line starts without torch.
 _LAZY = {
+    "ByAspect": "read.loader.batch_by",
+    "ByLength": "read.loader.batch_by",
+    "ByValue": "read.loader.batch_by",
     "Conversion": "write.upload",
     "LocalDataset": "read.mosaic.local",
     "MDSWriter": "write.writer",
@@ -52,6 +56,9 @@ _LAZY = {
 }
 
 __all__ = [
+    "ByAspect",
+    "ByLength",
+    "ByValue",
     "CacheError",
     "ConfigError",
     "Conversion",

@@ -100,12 +100,15 @@ class ShardReader:
         reports = (store.link() for origin in self.origins for store in origin.stores)
         return max(reports, key=lambda report: (bool(report.limited_by), report.bytes_per_second))
 
-    def read_one(self, shard: int, row: int) -> RawSample:
-        """A sample whose files were fetched for it. Any that is missing is downloaded whole."""
+    def read_one(self, shard: int, row: int, variant: int = 0) -> RawSample:
+        """A sample whose files were fetched for it. Any that is missing is downloaded whole.
+
+        A stored sample has only one `variant`.
+        """
         read = partial(_sample, row)
         return self._joined(shard, [self.files.use(file, read) for file in self.files_of(shard)])
 
-    def read_by_number(self, sample: int) -> RawSample:
+    def read_by_number(self, sample: int, variant: int = 0) -> RawSample:
         """A sample that no plan has foreseen."""
         shard, row = (int(found[0]) for found in self.locate(np.array([sample])))
         self._last, self._run = sample, self._run + 1 if sample == self._last + 1 else 1

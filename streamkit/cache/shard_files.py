@@ -70,6 +70,8 @@ class ShardFiles:
         self.counts: Counter[str] = Counter(bytes_fetched=0, cache_hits=0, cache_misses=0)
         self._open = OpenFiles()
         self._heads: dict[int, Head] = {}
+        #: False for a reader that needs all of a file to find its way in it.
+        self.by_range = True
         cache.adopt(filter(None, self.names))
 
     def __getstate__(self) -> dict[str, object]:
@@ -91,7 +93,11 @@ class ShardFiles:
             return not self.names[file] or self.cache.file(self.names[file]).exists()
 
     def has_ranges(self, file: int) -> bool:
-        return bool(self.names[file]) and has_ranges(self.infos[file], self.origin(file)[0].stores[0])
+        return (
+            self.by_range
+            and bool(self.names[file])
+            and has_ranges(self.infos[file], self.origin(file)[0].stores[0])
+        )
 
     def fetch(self, request: Fetch) -> bool:
         """Bring a file, or an extract of it, into the cache. False if there is no room for it yet."""

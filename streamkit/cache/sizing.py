@@ -24,6 +24,8 @@ class CacheDemand(NamedTuple):
     streams: list[tuple[Ints, int]]
     #: The shards that ranks of one node hand on to each other, where they share lanes.
     shared: int = 0
+    #: The shards that a stretch of `batch_by` runs through.
+    held: int = 0
 
     @staticmethod
     def of(shard_sizes: Ints, order: Order) -> "CacheDemand":
@@ -36,12 +38,15 @@ class CacheDemand(NamedTuple):
 
     def among(self, ranks: int, plan: BatchPlan) -> "CacheDemand":
         """For so many ranks on a node. With fewer lanes than that, a step runs through several shards."""
-        if ranks <= sum(lanes for _, lanes in self.streams):
-            return self
-        spanned = math.ceil(ranks * plan.batch_size / _samples_per_shard(plan.order))
+        lanes = sum(lanes for _, lanes in self.streams)
+        # A quarter of a window is room to fetch ahead, which `least` has already.
+        held = max(math.ceil(plan.held_positions / _samples_per_shard(plan.order)) - lanes // 4, 0)
+        if ranks <= lanes:
+            return self._replace(held=held)
+        spanned = math.ceil(ranks * plan.usual_batch_size / _samples_per_shard(plan.order))
         sizes = np.concatenate([sizes for sizes, _ in self.streams])
         in_leases = math.ceil(ranks * leases.size_for(2 * len(sizes)) / sizes.max())  # two epochs' visits
-        return self._replace(shared=min(spanned, 2 * ranks) + 1 + in_leases)
+        return self._replace(shared=min(spanned, 2 * ranks) + 1 + in_leases, held=held)
 
     @property
     def whole(self) -> int:
@@ -49,10 +54,12 @@ class CacheDemand(NamedTuple):
 
     def least(self, window: int | None = None, per_lane: float = 1.5) -> int:
         """Each lane reads one shard, and some that a lane's edge cuts wait for their second lane."""
-        return sum(
-            int(sizes[: math.ceil(per_lane * min(lanes, window or lanes)) + self.shared].sum())
-            for sizes, lanes in self.streams
-        )
+        all_lanes = sum(lanes for _, lanes in self.streams)
+        counts = [
+            math.ceil(per_lane * min(lanes, window or lanes) + self.held * lanes / all_lanes) + self.shared
+            for _, lanes in self.streams
+        ]
+        return sum(int(sizes[:count].sum()) for (sizes, _), count in zip(self.streams, counts, strict=True))
 
 
 def check_room(shards: ShardReader, order: Order, demand: CacheDemand | None = None) -> None:
@@ -81,8 +88,9 @@ def check_capacity(demand: CacheDemand, order: Order, capacity: int, disk: Path 
         remedy = "Free some space, give `local` a larger disk"
     other = f"set shuffle_window={window}" if window else "write the dataset with smaller shards"
     reason = f"a shuffle window of {order.window} shards" if order.shuffle else "reading in stored order"
-    if demand.shared:
-        reason, other = f"{reason} on several ranks of a node", f"use smaller batches, or {other}"
+    if demand.shared or demand.held:
+        reason += " with `batch_by`" if demand.held else " on several ranks of a node"
+        other = f"use smaller batches, or {other}"
     raise ConfigError(f"{problem}: {reason} needs {need} ({demand.least()} bytes). {remedy}, or {other}.")
 
 
@@ -109,4 +117,4 @@ def lead(demand: CacheDemand, plan: BatchPlan, capacity: int, horizon: int) -> f
         return math.inf
     largest = max(int(sizes[0]) for sizes, _ in demand.streams)
     spare = (capacity - demand.least()) / largest * _samples_per_shard(plan.order) - horizon
-    return plan.ranks * plan.batch_size + max(spare, 0)
+    return plan.ranks * plan.usual_batch_size + max(spare, 0)

@@ -195,22 +195,22 @@ class CatalogFile:
             ]
             return pa.concat_tables(tables) if tables else self._parquet.read(columns)
 
-    def by_shard(self) -> Iterator[pa.Table]:
+    def by_shard(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """Each shard's rows as `rows_of` gave them, with the lengths that the file leaves out."""
         joined = self.index.joined
         constant = _constant_lengths(joined.shapes, joined.schema.names)
         groups, rest = iter(range(self._parquet.num_row_groups)), pa.Table.from_batches([], self.schema)
+        chosen = self.schema.names if columns is None else columns or self.schema.names[:1]
+        rest = rest.select(chosen)
         for shard in self.index.shards:
             with self._explained():
                 while len(rest) < shard.samples:
                     rest = pa.concat_tables(
-                        [rest, self._parquet.read_row_group(next(groups), use_threads=False)]
+                        [rest, self._parquet.read_row_group(next(groups), chosen, use_threads=False)]
                     )
             rows, rest = rest.slice(0, shard.samples), rest.slice(shard.samples)
-            columns = dict(zip(rows.column_names, rows.columns, strict=True))
-            yield table_of(
-                {name: _repeated(n, len(rows)) for name, n in constant.items()} | columns, len(rows)
-            )
+            found = dict(zip(rows.column_names, rows.columns, strict=True))
+            yield table_of({name: _repeated(n, len(rows)) for name, n in constant.items()} | found, len(rows))
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -20,10 +20,11 @@ from streamkit.mds.columns import ColumnType, codec_for
 from streamkit.mds.schema import Schema
 from streamkit.mds.shard import SMALL_SAMPLE, ShardBuilder, inverted
 from streamkit.media.size import image_size
+from streamkit.media.sound import SOUND_STARTS, duration
 
 LONGEST_TEXT, _LONGEST_KEY = 256, 4096  # bytes
 _RUN = 4096  # samples
-_MEASURES = ("width", "height", "length")
+_MEASURES = ("width", "height", "length", "duration")
 _DTYPES = {tag: name for name, tag in DTYPE_TAGS.items()}
 _ARRAY_HEAD = 16  # bytes: enough for a dtype, a first axis of any length, or a whole array of one number
 
@@ -154,6 +155,14 @@ def _images(cells: _Spans, column: ColumnType) -> Arrays:
     return {"width": cells.numbers(width, width >= 0), "height": cells.numbers(height, height >= 0)}
 
 
+def _sounds(cells: _Spans) -> Arrays:
+    is_sound = [body.startswith(SOUND_STARTS, start, end) for body, start, end in cells.spans()]
+    if is_sound and not any(is_sound):
+        return {}
+    seconds = np.array([duration(*span) for span in cells.spans()], np.float64)
+    return {"duration": cells.numbers(seconds, ~np.isnan(seconds))}
+
+
 def _documents(cells: _Spans, longest: int) -> Arrays:
     """A column whose type only its values tell: the lengths of lists, or numbers, bools or short texts."""
     if any(body.startswith(b"{", start) for body, start, _ in cells.spans()):
@@ -195,6 +204,8 @@ def _measure(cells: _Spans, name: str, column: ColumnType) -> Arrays:
         return _arrays(cells, column)
     if encoding in ("jpeg", "png", "pil"):
         return _images(cells, column)
+    if encoding == "bytes":
+        return _sounds(cells)
     if encoding == "json":
         return _documents(cells, longest)
     if encoding in ("str_int", "str_float", "str_decimal"):

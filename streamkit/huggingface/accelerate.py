@@ -95,6 +95,8 @@ def _before_plain_copy(loader: StreamingDataLoader, trainer: Any) -> None:
     if (
         loader.pad is not False
         or loader.batch_transform
+        or loader.batch_by
+        or loader.dataset.data_description.streams[0].packing
         or loader.batch_format != "torch"
         or loader.cursor.order is not cursor.order
         or (not trainer and (loader.given_share or loader.device or position.offset))

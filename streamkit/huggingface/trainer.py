@@ -7,10 +7,13 @@ from typing import Any
 
 from transformers import EvalPrediction, Trainer
 
+from streamkit.errors import ConfigError
 from streamkit.huggingface.internals import TrainerInternals, with_totals
 from streamkit.huggingface.resume import TrainingEpochs, last_whole_checkpoint
 from streamkit.huggingface.rows import RowOrder
+from streamkit.read.dataset.catalog import catalog_columns
 from streamkit.read.dataset.dataset import StreamingDataset
+from streamkit.read.loader.batch_by import ByLength
 from streamkit.read.loader.loader import StreamingDataLoader
 
 
@@ -59,10 +62,13 @@ class StreamingTrainer(TrainerInternals, Trainer):  # type: ignore[misc]
         return self._loader(test_dataset, "test", self.args.eval_batch_size)
 
     def _loader(self, dataset: StreamingDataset, purpose: str, size: int, drop_last: bool = False) -> Any:
+        if is_packed := bool(dataset.data_description.streams[0].packing):
+            self._refuse_own_collator()
         loader = StreamingDataLoader(
             dataset,
             size,
-            collate_fn=self._collator(purpose),
+            collate_fn=None if is_packed else self._collator(purpose),
+            batch_by=self._by_length(dataset) if purpose == "Training" else None,
             drop_last=drop_last,
             num_workers=self.args.dataloader_num_workers,
             pin_memory=self.args.dataloader_pin_memory,
@@ -72,6 +78,27 @@ class StreamingTrainer(TrainerInternals, Trainer):  # type: ignore[misc]
         )
         loader.evaluates = purpose != "Training"
         return self.accelerator.prepare_data_loader(loader)
+
+    def _refuse_own_collator(self) -> None:
+        """transformers' is passed over: it would add a mask under which documents attend to each other."""
+        if not getattr(self.data_collator, "__module__", "").startswith("transformers."):
+            raise ConfigError(
+                "A packed dataset's batches are what the model takes, so leave `data_collator` out. To "
+                "change its rows, give it a transform."
+            )
+
+    def _by_length(self, dataset: StreamingDataset) -> ByLength | None:
+        args, description = self.args, dataset.data_description
+        is_wanted = (
+            getattr(args, "group_by_length", False)
+            or getattr(args, "train_sampling_strategy", "") == "group_by_length"
+        )
+        if not is_wanted or description.streams[0].packing:
+            return None
+        has_lengths = args.length_column_name in catalog_columns(description)[0]
+        return ByLength(
+            args.length_column_name if has_lengths else getattr(self.model, "main_input_name", "input_ids")
+        )
 
     def num_examples(self, dataloader: Any) -> Any:
         if isinstance(dataloader, StreamingDataLoader | TrainingEpochs):

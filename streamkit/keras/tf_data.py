@@ -16,6 +16,7 @@ from streamkit.errors import ConfigError, WorkerError
 from streamkit.mds.arrays import as_numpy, to_array
 from streamkit.read.dataset.dataset import StreamingDataset
 from streamkit.read.dataset.subclass import overrides
+from streamkit.read.loader.batch_by import ByAspect
 from streamkit.read.loader.loader import StreamingDataLoader
 from streamkit.read.stages.spec import Path, value_at
 from streamkit.read.trainers import Purpose
@@ -37,6 +38,8 @@ def tf_dataset(loader: StreamingDataLoader, specs: Mapping[Any, Any]) -> Any:
 
     def varies(path: Path) -> bool:
         """Whether the sizes of a column that comes as one array may differ from batch to batch."""
+        if isinstance(loader.batch_by, ByAspect) or path in [("cu_seq_lens_q",), ("cu_seq_lens_k",)]:
+            return True
         if padding.fill_at(path) is None and loader.batch_size is not None:
             return False
         remade = view.processor.custom or any(path[: len(outer)] == outer for outer in touched)

@@ -15,6 +15,7 @@ from streamkit.read.dataset.dataset import StreamingDataset
 from streamkit.read.dataset.options import DatasetOptions
 from streamkit.read.dataset.shares import Weight
 from streamkit.read.dataset.streams import Remote, Stream
+from streamkit.read.loader.batch_by import BatchBy, ByValue
 from streamkit.read.loader.loader import StreamingDataLoader
 from streamkit.read.loader.world import Placement, World, live_placement
 from streamkit.read.stages.padding import Pad, PadLengths
@@ -54,7 +55,7 @@ class StreamingDataModule(LightningDataModule):
     """The `train`, `val` and `test` datasets under one URL, resumable on any number of devices.
 
     The arguments not listed are `StreamingDataset`'s and `StreamingDataLoader`'s. Of those, `shuffle`,
-    `epoch_size`, `drop_last` and the weights of `streams` apply to training alone.
+    `epoch_size`, `drop_last`, `ByValue` with `each`, and the weights of `streams` apply to training alone.
 
     Args:
         remote: The URL or folder that holds the splits, or a list of mirrors.
@@ -109,6 +110,7 @@ class StreamingDataModule(LightningDataModule):
         memory_limit: int | str | None = None,
         pad: Pad = False,
         pad_lengths: PadLengths = False,
+        batch_by: BatchBy | None = None,
         device: str | int | torch.device | None = None,
         batch_transform: _Transform | None = None,
         multiprocessing_context: Any = None,
@@ -153,6 +155,7 @@ class StreamingDataModule(LightningDataModule):
             "device": device,
             "multiprocessing_context": multiprocessing_context,
         }
+        self._batch_by = batch_by
         self._batch_transforms: dict[Any, Any] = (
             dict(batch_transform)
             if isinstance(batch_transform, Mapping)
@@ -226,6 +229,7 @@ class StreamingDataModule(LightningDataModule):
             dataset,
             self._rank_batch_size(dataset),
             drop_last=self._drop_last,
+            batch_by=self._batch_by,
             batch_transform=self._batch_transforms.get("train"),
             **self._loader_options,
         )
@@ -248,7 +252,10 @@ class StreamingDataModule(LightningDataModule):
     def _evaluation_loader(self, stage: str) -> StreamingDataLoader:
         dataset = self._open(stage, shuffle=False, transform=self._eval_transform)
         size, batch_transform = self._rank_batch_size(dataset), self._batch_transforms.get("eval")
-        return _EvaluationLoader(dataset, size, batch_transform=batch_transform, **self._loader_options)
+        batch_by = None if isinstance(self._batch_by, ByValue) and self._batch_by.each else self._batch_by
+        return _EvaluationLoader(
+            dataset, size, batch_by=batch_by, batch_transform=batch_transform, **self._loader_options
+        )
 
     def _open(self, stage: str, **settings: Any) -> StreamingDataset:
         options = self._settings._replace(**settings).given

@@ -13,7 +13,7 @@ from streamkit.order.passes import Position
 from streamkit.order.sequence import Order, Visits
 
 _CHUNK = 16_384  # positions worked out at once, which spreads numpy's cost per call
-_EXACT_FORECAST = 262_144
+EXACT_FORECAST = 262_144
 
 
 class Step(NamedTuple):
@@ -24,13 +24,18 @@ class Step(NamedTuple):
     seeds: Hashes
     end: int  # the position that all ranks have reached after it
     repeats: int = 0  # its last so many samples have come before, and only keep the ranks' steps equal
+    #: For each sample, if it can be made in several ways: its bucket, or the pass that its row is packed for.
+    variants: Ints | None = None
 
     @staticmethod
     def join(steps: Sequence["Step"]) -> "Step":
         if len(steps) == 1:
             return steps[0]
-        positions, samples, seeds, ends, _ = zip(*steps, strict=True)
-        return Step(np.concatenate(positions), np.concatenate(samples), np.concatenate(seeds), ends[-1])
+        positions, samples, seeds, ends, _, variants = zip(*steps, strict=True)
+        joined = None if variants[0] is None else np.concatenate(variants)
+        return Step(
+            np.concatenate(positions), np.concatenate(samples), np.concatenate(seeds), ends[-1], 0, joined
+        )
 
 
 @dataclass(frozen=True)
@@ -68,8 +73,23 @@ class BatchPlan:
         if steps > len(self):
             epochs, rest = divmod(steps - len(self) - 1, len(self.following))
             return replace(self, epoch=self.epoch + 1 + epochs, start=0).after(rest + 1)
-        end = self.order.total if steps == len(self) else int(self._bounds(steps, steps)[0])
-        return Position(self.epoch, end)
+        return Position(self.epoch, self.order.total if steps == len(self) else self._reached(steps))
+
+    def _reached(self, steps: int) -> int:
+        return int(self.bounds(steps, steps)[0])
+
+    @property
+    def usual_batch_size(self) -> int:
+        return self.batch_size
+
+    @property
+    def held_positions(self) -> int:
+        """How many positions' shards must be on disk at once, besides those that the lanes are in."""
+        return 0
+
+    def times(self, step: Step) -> Ints:
+        """When each of a step's samples is needed, on the scale of `visits`."""
+        return np.maximum.accumulate(step.positions)
 
     @cached_property
     def _uneven_end(self) -> tuple[int, int]:
@@ -87,7 +107,7 @@ class BatchPlan:
     def repeats(self) -> int:
         return self._uneven_end[1]
 
-    def _bounds(self, low: int, high: int) -> Ints:
+    def bounds(self, low: int, high: int) -> Ints:
         """Where steps `low` to `high` begin, and where the last of them ends."""
         steps = np.arange(low, high + 1)
         bounds = np.minimum(
@@ -95,19 +115,19 @@ class BatchPlan:
         )
         return np.where(steps == len(self) - 1, bounds - self._uneven_end[0], bounds)
 
-    def _positions(self, slots: Ints) -> Ints:
+    def positions(self, slots: Ints) -> Ints:
         """The slots past the epoch's end repeat the latest samples, whose shards are at hand."""
         total = self.order.total
         return np.where(slots < total, slots, (total - 1 - slots) % total) if self.repeats else slots
 
     def _slots(self, low: int, high: int, ranks: range | None = None) -> tuple[Ints, Ints]:
         """The slots of this rank, or of those `ranks`, in those steps, and how many of them fall in each."""
-        bounds, ranks = self._bounds(low, high), ranks or range(self.rank, self.rank + 1)
+        bounds, ranks = self.bounds(low, high), ranks or range(self.rank, self.rank + 1)
         sizes, slots = np.diff(bounds), np.arange(bounds[0], bounds[-1])
         if len(ranks) == self.ranks:
             return slots, sizes
         steps = np.repeat(np.arange(len(sizes)), sizes)
-        ranked = np.lexsort((self.order.rank_keys(self.epoch, self._positions(slots)), steps))
+        ranked = np.lexsort((self.order.rank_keys(self.epoch, self.positions(slots)), steps))
         each, extra = np.divmod(sizes, self.ranks)
         before, up_to = (rank * each + np.minimum(rank, extra) for rank in (ranks.start, ranks.stop))
         places = np.arange(len(steps)) - (bounds[:-1] - bounds[0])[steps]
@@ -115,40 +135,50 @@ class BatchPlan:
 
     def positions_of(self, step: int) -> Ints:
         """Those of all ranks."""
-        return self._positions(np.arange(*self._bounds(step, step + 1)))
+        return self.positions(np.arange(*self.bounds(step, step + 1)))
 
-    def share(self, low: int, high: int, ranks: range | None = None) -> Ints:
+    def _share(self, low: int, high: int, ranks: range | None = None) -> Ints:
         """The positions of this rank, or of those `ranks`, in those steps."""
-        return self._positions(self._slots(low, high, ranks)[0])
-
-    def step_at(self, position: int) -> int:
-        """The step that a position falls in, give or take one."""
-        return (position - self.start) // (self.ranks * self.batch_size)
+        return self.positions(self._slots(low, high, ranks)[0])
 
     @property
-    def steps_at_once(self) -> int:
+    def _steps_at_once(self) -> int:
         return max(_CHUNK // (self.batch_size * self.ranks), 1)
+
+    def blocks_over(self, first: int, last: int) -> range:
+        """A block is a few steps. These have all the steps between two times, and one more on each side."""
+        low, high = ((time - self.start) // (self.ranks * self.batch_size) for time in (first, last))
+        low, high = (min(max(step, 0), len(self) - 1) for step in (low - 1, high + 1))
+        return range(low // self._steps_at_once, high // self._steps_at_once + 1)
+
+    def block(self, number: int, ranks: range) -> tuple[Ints, Ints]:
+        """The samples that those ranks have in a block, and the time of each."""
+        low = number * self._steps_at_once
+        positions = self._share(low, min(low + self._steps_at_once, len(self)), ranks)
+        return self.order.samples(self.epoch, positions), positions
 
     def __iter__(self) -> Iterator[Step]:
         return islice(self._pieces(), self.worker, None, self.workers)
 
     def _pieces(self) -> Iterator[Step]:
         total, piece = self.order.total, self.piece or self.batch_size
-        at_once = self.steps_at_once
+        at_once = self._steps_at_once
         for low in range(0, len(self), at_once):
             high = min(low + at_once, len(self))
             slots, counts = self._slots(low, high)
-            positions, unrepeated = self._positions(slots), int(np.searchsorted(slots, total))
+            positions, unrepeated = self.positions(slots), int(np.searchsorted(slots, total))
             samples = self.order.samples(self.epoch, positions)
             seeds = self.order.seeds(self.epoch, positions)
-            ends = [*self._bounds(low, high)[1:-1].tolist(), self.after(high).offset]
+            variants = self.order.variants(self.epoch, positions)
+            ends = [*self.bounds(low, high)[1:-1].tolist(), self.after(high).offset]
             for (first, last), end in zip(pairwise([0, *np.cumsum(counts).tolist()]), ends, strict=True):
                 cuts = [*range(first, last, piece), last]
                 if self.piece and self.workers == 1 and not low + first and cuts[1:2] > [1]:
                     cuts.insert(1, 1)  # so that the first sample waits for no shard but its own
                 for a, b in pairwise(cuts):
                     reached = end if b == last else int(positions[a])
-                    yield Step(positions[a:b], samples[a:b], seeds[a:b], reached, max(b - unrepeated, 0))
+                    own = None if variants is None else variants[a:b]
+                    yield Step(positions[a:b], samples[a:b], seeds[a:b], reached, max(b - unrepeated, 0), own)
 
     def visits(self, all_lanes: bool = False) -> Visits:
         """When this rank may read which shard. A long epoch is forecast by lanes.
@@ -158,11 +188,13 @@ class BatchPlan:
         count, size = len(self), self.batch_size * self.ranks
         if not count:
             return Visits.join([])
-        if count <= 2 or count * size <= _EXACT_FORECAST:
-            return self.order.visits(self.epoch, self.share(0, count))
+        if count <= 2 or count * size <= EXACT_FORECAST:
+            return self.order.visits(self.epoch, self._share(0, count))
         probed = min(max(4 * _CHUNK // size, 1), count - 2)
-        shards, first, last = self.order.lane_visits(self.epoch, None if all_lanes else self.share(0, probed))
-        coming = (last >= self.start) & (first < self._bounds(count, count)[0])
+        shards, first, last = self.order.lane_visits(
+            self.epoch, None if all_lanes else self._share(0, probed)
+        )
+        coming = (last >= self.start) & (first < self.bounds(count, count)[0])
         usual = Visits(shards[coming], np.maximum(first[coming], self.start), last[coming])
         # The last two steps are cut unevenly, so they can stray into other ranks' lanes.
-        return Visits.join([usual, self.order.visits(self.epoch, self.share(count - 2, count))])
+        return Visits.join([usual, self.order.visits(self.epoch, self._share(count - 2, count))])

@@ -29,6 +29,7 @@ class Part(NamedTuple):
     per_epoch: int  # the samples it gives to an epoch
     chosen: Ints | None = None  # for a subset: its samples' numbers within the stream, ascending
     weights: SampleWeights | None = None  # of the chosen samples, or else of all
+    is_packed: bool = False  # its samples are rows, whose documents change from pass to pass
 
     @property
     def size(self) -> int:
@@ -39,7 +40,7 @@ class Part(NamedTuple):
         sizes, size = self.sizes[:shards], self.sizes[:shards].sum()
         rows = slice(size if self.chosen is None else np.searchsorted(self.chosen, size))
         chosen = None if self.chosen is None else self.chosen[rows]
-        return Part(sizes, self.per_epoch, chosen, self.weights and self.weights.take(rows))
+        return Part(sizes, self.per_epoch, chosen, self.weights and self.weights.take(rows), self.is_packed)
 
 
 class Visits(NamedTuple):
@@ -65,6 +66,7 @@ class _Reading(NamedTuple):
     first_slots: Ints  # by shard
     slot_ends: Codes | None  # by sample, if there are weights
     rank_keys: Ints  # by turn
+    variant: int
 
 
 def _reversed_bits(turns: Ints) -> Ints:
@@ -72,6 +74,12 @@ def _reversed_bits(turns: Ints) -> Ints:
     for bit in range(int(turns.max(initial=0)).bit_length()):
         result |= (turns >> bit & 1) << (_TURN_BITS - 1 - bit)
     return result
+
+
+def _variant(place: Place) -> int:
+    """0 in stored order and in the very first pass, which then have the rows that `dataset[i]` gives."""
+    is_later = place.window and (place.epoch or place.number)
+    return hash_of(place.seed, place.epoch, place.number) >> 1 if is_later else 0
 
 
 class Order:
@@ -156,7 +164,7 @@ class Order:
             keys = _reversed_bits(np.arange(lanes.count))
             if 0 < place.window < self.window:  # streams with few lanes would all crowd on the first ranks
                 keys += (1 << _TURN_BITS) // lanes.count * stream // len(self.parts)
-            found = _Reading(order, np.cumsum(lanes.sizes) - lanes.sizes, slot_ends, keys)
+            found = _Reading(order, np.cumsum(lanes.sizes) - lanes.sizes, slot_ends, keys, _variant(place))
             self._readings[stream, place] = found
         return found
 
@@ -186,7 +194,7 @@ class Order:
 
     def samples(self, epoch: int, positions: Ints) -> Ints:
         samples = np.empty_like(positions)
-        for stream, (order, first_slots, slot_ends, _), where, inner in self._split(epoch, positions):
+        for stream, (order, first_slots, slot_ends, *_), where, inner in self._split(epoch, positions):
             shards, rows, _ = order.locate(inner)
             found, chosen = first_slots[shards] + rows, self.parts[stream].chosen
             if slot_ends is not None:
@@ -194,6 +202,15 @@ class Order:
             base = self.shard_starts[self.first_shards[stream]]
             samples[where] = base + (found if chosen is None else chosen[found])
         return samples
+
+    def variants(self, epoch: int, positions: Ints) -> Ints | None:
+        """For packed streams: what names the pass that each position falls in."""
+        if not self.parts[0].is_packed:
+            return None
+        variants = np.empty_like(positions)
+        for _, reading, where, _ in self._split(epoch, positions):
+            variants[where] = reading.variant
+        return variants
 
     def seeds(self, epoch: int, positions: Ints) -> Hashes:
         """What the transform's generators start from at each position."""

@@ -254,6 +254,20 @@ def check_evaluation_leaves_out_weights_and_epoch_size():
         model.predict(short.to_tf_dataset(), verbose=0)
 
 
+def check_uneven_batches_resume_from_a_backup():
+    def fitted(*callbacks):
+        model, loader = new_model(), new_loader(batch_by=sk.ByLength(1 + np.arange(SAMPLES) % 6, 12))
+        backup = keras.callbacks.BackupAndRestore("backup", save_freq=3)
+        fit(model, loader, StreamingCallback(loader), backup, *callbacks, epochs=2)
+        return seen(model)
+
+    unbroken = fitted()
+    assert sorted(unbroken) == sorted([*range(SAMPLES)] * 2)
+    with pytest.raises(ZeroDivisionError):
+        fitted(after_steps(7, lambda: 1 / 0))
+    assert fitted() == unbroken
+
+
 def check_the_example_learns_and_resumes():
     example = Path(__file__).parents[2] / "examples/train_keras.py"
 

@@ -28,6 +28,8 @@ from transformers import (
     DataCollatorForSeq2Seq,
     GPT2Config,
     GPT2LMHeadModel,
+    LlamaConfig,
+    LlamaForCausalLM,
     Seq2SeqTrainer,
     Seq2SeqTrainingArguments,
     T5Config,
@@ -391,3 +393,53 @@ def language_models(data, folder):
     ).predict(texts(labels=True), max_length=4)
     found["generated"] = len(output.predictions), [tokenizer.decode(row[row > 2]) for row in output.label_ids]
     return found
+
+
+def tiny_llama(attention="sdpa"):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=50, initializer_range=0.5, attn_implementation=attention, **sizes)
+    return LlamaForCausalLM(config)
+
+
+def one_by_one(model, documents):
+    """The mean loss for a token, with each document in a batch of its own."""
+    rows = [torch.tensor([tokens]) for tokens in documents]
+    losses = [model(row, labels=row).loss * (row.numel() - 1) for row in rows]
+    return sum(losses) / sum(row.numel() - 1 for row in rows)
+
+
+def packed_losses(data, folder):
+    """Pairs of what packing gives, and what the documents give one by one."""
+    dataset, found = shuffled(data, columns=["input_ids"], world=sk.World(0, 1)), {}
+    documents = [sample["input_ids"] for sample in dataset[:]]
+    (batch,) = sk.StreamingDataLoader(dataset.pack("input_ids", 32), 1000)
+    for attention in ("sdpa", "eager"):
+        model = tiny_llama(attention)
+        found[attention] = model(**batch).loss.item(), one_by_one(model, documents).item()
+
+    model, wanted = tiny_llama(), tiny_llama()
+    loss = one_by_one(wanted, documents)
+    loss.backward()
+    options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 1000, "max_steps": 1}
+    options |= {"optim": "sgd", "learning_rate": 1, "max_grad_norm": 0, "save_strategy": "no"}
+    packed = shuffled(data, columns=["input_ids"]).pack("input_ids", 32)
+    trainer = StreamingTrainer(model, arguments(folder, **options), train_dataset=packed)
+    found["trainer"] = trainer.train().training_loss, loss.item()
+    weight = wanted.lm_head.weight
+    found["weights"] = model.lm_head.weight.ravel().tolist(), (weight - weight.grad).ravel().tolist()
+    return found
+
+
+def grouped_by_length(data, folder):
+    """This rank's batches under the Trainer, with a resume, and under Accelerate with a budget."""
+    is_old = "group_by_length" in inspect.signature(TrainingArguments).parameters
+    options = {"group_by_length": True} if is_old else {"train_sampling_strategy": "group_by_length"}
+    options |= {"length_column_name": "tokens_length", "num_train_epochs": 2}
+    whole = train(data, folder, options | {"save_strategy": "steps", "save_steps": 5})
+    resumed = train(data, folder, options | {"resume": f"{folder}/checkpoint-5"})
+    accelerator = Accelerator(cpu=True)
+    loader = sk.StreamingDataLoader(shuffled(data), 8, pad=-1, batch_by=sk.ByLength("tokens", max_total=10))
+    loader = accelerator.prepare(loader)
+    metrics = [i for batch in loader for i in accelerator.gather_for_metrics(batch["id"]).tolist()]
+    return whole, resumed, metrics

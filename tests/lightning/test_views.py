@@ -71,3 +71,21 @@ def test_what_would_be_ignored_or_is_missing_is_named(rows):
         StreamingDataModule(train_dataset=torch.utils.data.Subset(whole, [0]), batch_size=4)
     with pytest.raises(sk.NotFoundError, match="Give it `test_dataset`"):
         StreamingDataModule(train_dataset=whole, batch_size=4).test_dataloader()
+
+
+@pytest.mark.parametrize("max_total", [None, 12])
+def test_batch_by_trains_evaluates_and_resumes(rows, max_total):
+    def run(path=None, **options):
+        batch_by = sk.ByLength(lambda row: 1 + row["id"] % 6, max_total)
+        module, fit = Recorder(), trainer(max_epochs=2, **options)
+        fit.fit(module, StreamingDataModule(rows, batch_size=4, batch_by=batch_by), ckpt_path=path)
+        return module.seen, fit
+
+    seen, _ = run()
+    assert sorted(ids(seen, epoch=0)) == sorted(ids(seen, epoch=1)) == list(range(46))
+    assert sorted(ids(seen, "val", 0)) == members(sk.StreamingDataset(rows, split="val"))
+    spreads = [torch.tensor(line["ids"]).remainder(6).float().std(correction=0) for line in seen]
+    assert sum(spreads) / len(spreads) < 0.8
+    before, stopped = run(max_steps=5)
+    stopped.save_checkpoint("stopped.ckpt")
+    assert ids(before) + ids(run("stopped.ckpt")[0]) == ids(seen)

@@ -10,8 +10,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from streamkit.cache.catalogs import open_catalog, open_kept_catalog
-from streamkit.cache.folder import CacheFolder
-from streamkit.cache.provider import Origin
 from streamkit.errors import ConfigError, DataError, NotFoundError
 from streamkit.mds.classes import renumbered
 from streamkit.mds.index import no_catalog, read_index
@@ -29,8 +27,8 @@ if TYPE_CHECKING:
 def catalog_columns(description: Description) -> list[list[Any]]:
     """The columns of each stream's catalog."""
     names = []
-    for stream, spec in zip(description.streams, description.processor.specs, strict=True):
-        with _opened(stream.origin, description.processor.shards.cache) as catalog:
+    for stream, spec in enumerate(description.processor.specs):
+        with _opened(description, stream) as catalog:
             names.append([*catalog.schema.names, *spec.constants])
     return names
 
@@ -50,8 +48,14 @@ def stream_catalogs(description: Description, columns: Collection[str] | None = 
 
 def stored_catalog(description: Description, stream: int, columns: Collection[str] | None) -> pa.Table:
     """The rows of all of a stream's stored samples."""
-    with _opened(description.streams[stream].origin, description.processor.shards.cache) as catalog:
+    with _opened(description, stream) as catalog:
         return catalog.read([name for name in catalog.schema.names if columns is None or name in columns])
+
+
+def rows_by_shard(description: Description, stream: int, columns: Collection[str]) -> Iterator[pa.Table]:
+    """The same a shard at a time, for a catalog of any size."""
+    with _opened(description, stream) as catalog:
+        yield from catalog.by_shard([name for name in catalog.schema.names if name in columns])
 
 
 def as_served(
@@ -125,9 +129,11 @@ def catalog_contents(description: Description) -> str:
 
 
 @contextmanager
-def _opened(origin: Origin, cache: CacheFolder) -> Iterator[CatalogFile]:
+def _opened(description: Description, stream: int) -> Iterator[CatalogFile]:
     from streamkit.catalog.file import CatalogFile
 
+    description.refuse_if_packed()
+    origin, cache = description.streams[stream].origin, description.processor.shards.cache
     store, index = origin.stores[0], origin.index
     with ExitStack() as stack:
         try:

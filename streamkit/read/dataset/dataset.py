@@ -303,7 +303,9 @@ class StreamingDataset(Indexable, Selectable, mosaic.ShardAttributes, IterableDa
 
     def get_item(self, sample_id: int) -> Any:
         """One sample, by its number in stored order. A subclass may override this, or `__getitem__`."""
-        return self.data_description.processor.get(self._number_of(sample_id))
+        return self.data_description.processor.get(
+            self._number_of(sample_id), getattr(sample_id, "variant", 0)
+        )
 
     def _number_of(self, row: int) -> int:
         if not -self.size <= row < self.size:

@@ -26,6 +26,7 @@ from streamkit.order.weights import SampleWeights
 from streamkit.read.dataset.options import DatasetOptions
 from streamkit.read.dataset.shares import Weight, samples_per_epoch
 from streamkit.read.loader.world import Placement, World, launched_placement, live_placement
+from streamkit.read.stages.packs import Packing, PackReader
 from streamkit.read.stages.pipeline import SampleProcessor
 from streamkit.read.stages.spec import STREAM, SampleSpec
 from streamkit.read.stages.transform import fused
@@ -46,9 +47,13 @@ class OpenStream:
     #: Which of the corrected and deleted samples it would have as they arrived, by their arrivals. None for
     #: all; a text names the call that cannot tell.
     former: Ints | str | None = None
+    #: If its samples are rows of packed documents.
+    packing: Packing | None = None
 
     @cached_property
     def part(self) -> Part:
+        if self.packing:
+            return Part(self.packing.rows, 0, self.chosen, is_packed=True)
         sizes = np.array([info.samples for info in self.origin.index.shards], np.int64)
         return Part(sizes, 0, self.chosen, self.sample_weights)
 
@@ -65,10 +70,14 @@ class OpenStream:
         return _fingerprint(self.stored_fingerprint(shards), [self.part.first(shards)])
 
     def stored_fingerprint(self, shards: int) -> str:
-        index = self.origin.index
-        return (
-            index if shards == len(index.shards) else replace(index, shards=index.shards[:shards])
-        ).fingerprint
+        index, packing = self.origin.index, self.packing
+        index = index if shards == len(index.shards) else replace(index, shards=index.shards[:shards])
+        if packing is None:
+            return index.fingerprint
+        documents = Part(np.array([index.samples]), 0, packing.documents).first(1)
+        return _fingerprint(
+            f"{index.fingerprint} {packing.column} {packing.length} {packing.cut}", [documents]
+        )
 
     def narrowed(self, rows: Ints, former: Ints | str | None) -> OpenStream:
         chosen = rows if self.chosen is None else self.chosen[rows]
@@ -92,7 +101,7 @@ def processor_for(
     shared = fused(options.transform) if options.compile_transform else options.transform
     classes: Classes = []
     for stream in streams:
-        own, index = stream.options, stream.origin.index.joined
+        own, index = stream.options, stream.packing.index if stream.packing else stream.origin.index.joined
         if is_named and (index.schema.root.container != "dict" or STREAM in index.schema.names):
             raise ConfigError(
                 f"The samples of {stream.origin.url} cannot carry their stream's name: they are not dicts, "
@@ -114,6 +123,15 @@ def processor_for(
         chains.append([fused(own.transform) if own.compile_transform else own.transform, shared])
     cache = CacheFolder(local, options.cache_limit)
     origins = [stream.origin for stream in streams]
+    if packings := [stream.packing for stream in streams if stream.packing]:
+        if len(packings) < len(streams) or len({packing.index.schema for packing in packings}) > 1:
+            raise ConfigError(
+                "Packed streams mix only with others that have the same length and columns. Pack each of "
+                "them, and choose its columns with `columns` first."
+            )
+        return SampleProcessor(
+            PackReader(origins, packings, cache), specs, chains, options.on_error == "skip"
+        )
     # Only the files that hold the chosen columns are read.
     layers = [
         origin.index.layers_for(spec.decoder.root) or origin.index.layers[:1]
@@ -155,7 +173,7 @@ class Description:
 
     @cached_property
     def _first_numbers(self) -> Ints:
-        return np.cumsum([0, *(stream.origin.index.samples for stream in self.streams)])
+        return np.cumsum([0, *(stream.part.sizes.sum() for stream in self.streams)])
 
     @property
     def size(self) -> int:
@@ -174,6 +192,25 @@ class Description:
         stream = int(np.searchsorted(self.first_rows, place, "right")) - 1
         place, chosen = place - self.first_rows[stream], self.streams[stream].chosen
         return int(self._first_numbers[stream] + (place if chosen is None else chosen[place]))
+
+    def by_number(self, values: np.ndarray) -> np.ndarray:
+        """From a value for each row, one for each stored sample. Those that it lacks get the first row's."""
+        values = values if self.listing is None else values[np.argsort(self.listing)]
+        if all(stream.chosen is None for stream in self.streams):
+            return values
+        stored = np.full(self._first_numbers[-1], values[0])
+        for stream, first, own in zip(
+            self.streams, self._first_numbers, np.split(values, self.first_rows[1:-1]), strict=False
+        ):
+            stored[first:][slice(len(own)) if stream.chosen is None else stream.chosen] = own
+        return stored
+
+    def refuse_if_packed(self) -> None:
+        if self.streams[0].packing:
+            raise ConfigError(
+                "A packed dataset has no catalog, and no views but `subset`: a row holds other documents "
+                "in each epoch. Filter and split the documents, and then pack each part."
+            )
 
     def rows_of(self, numbers: Ints) -> Ints:
         """The reverse of `number_of`."""
@@ -280,6 +317,7 @@ class Description:
 
     def reweighted(self, weights: SampleWeights, epoch_size: int | str | None, call: str) -> Description:
         """With a weight for each row."""
+        self.refuse_if_packed()
         weights = weights if self.listing is None else weights.take(np.argsort(self.listing))
         rows = map(slice, self.first_rows, self.first_rows[1:])
         streams = [replace(stream, sample_weights=weights.take(next(rows))) for stream in self.streams]

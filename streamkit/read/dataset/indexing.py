@@ -7,6 +7,18 @@ from typing import Any
 import numpy as np
 
 
+class PackedRow(int):
+    """The number of a packed row, which also knows the documents that the row had in one pass."""
+
+    variant = 0
+
+    @staticmethod
+    def of(number: int, variant: int) -> "PackedRow":
+        row = PackedRow(number)
+        row.variant = variant
+        return row
+
+
 class Indexable(ABC):
     """Gives a dataset every kind of index, from its `size` and `get_item`."""
 
@@ -25,4 +37,4 @@ class Indexable(ABC):
             if np.asarray(index).dtype == bool:  # its items would pass for the numbers 0 and 1
                 index = np.arange(self.size)[np.asarray(index)]
             return [self[each] for each in index]
-        return self.get_item(operator.index(index))
+        return self.get_item(index if isinstance(index, PackedRow) else operator.index(index))

@@ -33,6 +33,7 @@ def split_parts(
     group: ColumnLike | None,
     by_key: bool,
 ) -> list[Description]:
+    view.refuse_if_packed()
     lengths, seed = _as_lengths(lengths), whole_number(seed, "seed")
     named = {name: given for name, given in (("stratify", stratify), ("group", group)) if given is not None}
     options = "".join(f", {name}={shown(given)}" for name, given in named.items())

@@ -10,6 +10,7 @@ from streamkit.read.dataset import choices
 from streamkit.read.dataset.catalog import catalog_of
 from streamkit.read.dataset.columns import ColumnLike
 from streamkit.read.dataset.description import Description
+from streamkit.read.dataset.packing import packed
 from streamkit.read.dataset.splitting import split_parts
 
 if TYPE_CHECKING:
@@ -108,3 +109,19 @@ class Selectable(ABC):
             >>> dataset.weighted("quality", epoch_size="100k")
         """
         return self._with_view(choices.weighted(self.data_description, column_or_values, epoch_size))
+
+    def pack(self, column: str, length: int, cut: bool = False) -> Self:
+        """A dataset of rows of `length` tokens, each filled with several documents.
+
+        A row has `input_ids`, `labels`, `position_ids`, and any other column as long as the tokens.
+
+        Args:
+            column: The tokens, as lists or arrays of whole numbers.
+            length: The tokens in a row.
+            cut: Whether a document may be split anywhere, so that rows are full. Otherwise only one that is
+                longer than a row is split.
+
+        Example:
+            >>> loader = StreamingDataLoader(dataset.pack("input_ids", 2048), batch_size=8)
+        """
+        return self._with_view(packed(self.data_description, column, length, cut))

@@ -6,7 +6,9 @@ from enum import IntEnum
 from typing import Any, Self
 
 from streamkit.errors import ConfigError, StateError
+from streamkit.order.grouping.plan import GroupedPlan, Grouping
 from streamkit.order.passes import Position
+from streamkit.order.plan import BatchPlan
 from streamkit.read.dataset.description import Description
 from streamkit.read.loader import state as states
 from streamkit.read.loader.shared import History, SharedCursor
@@ -38,7 +40,11 @@ class Cursor:
         history: History | None,
         leader: "Cursor | None" = None,
         shuffle: bool | None = None,
+        grouping: Grouping | None = None,
     ) -> None:
+        self.grouping = grouping
+        #: Under `batch_by`, how the last epochs that it was in are cut into steps.
+        self._grouped: dict[int, GroupedPlan] = {}
         self.description, self.history, self._leader = description, history, leader
         self._shared = None if leader else SharedCursor()
         #: What the user has asked of the dataset, and how much of that lies before a finished epoch.
@@ -112,11 +118,29 @@ class Cursor:
             return self.current()
         other = copy.copy(self.current())
         other.history = other._shared = other._leader = None
+        other._grouped = dict(self._grouped)
         if purpose is Purpose.EVALUATION:
             other.description = self.description.each_once
             other.order = other.description.order_with(self._given)
             other.go_to(Position(0))
         return other
+
+    def plan(self, position: Position, rank: int, ranks: int, batch_size: int, ending: Any) -> BatchPlan:
+        """A rank's steps from a position on."""
+        arguments = (self.order, *position, rank, ranks, batch_size, ending)
+        if self.grouping is None:
+            return BatchPlan(*arguments)
+        earlier = self._grouped.get(position.epoch)
+        return GroupedPlan(*arguments, grouping=self.grouping, cuts=() if earlier is None else earlier.cuts)
+
+    def follow(self, plan: BatchPlan) -> None:
+        """Its next positions are those of this plan.
+
+        A trainer that reads ahead may still be in the last epoch.
+        """
+        if isinstance(plan, GroupedPlan):
+            before = {epoch: old for epoch, old in self._grouped.items() if epoch == plan.epoch - 1}
+            self._grouped = before | {plan.epoch: plan}
 
     def trainers_start(self, epoch: int) -> Position:
         """Where a run with no checkpoint begins: at the trainer's `epoch`, unless a pass is unfinished."""
@@ -198,7 +222,10 @@ class Cursor:
 
     def state(self, position: Position | None = None) -> dict[str, Any]:
         """Plain values for `position`, or by default for what has been consumed."""
-        state = states.save(self.description, self.order, position or self.consumed, self._removed)
+        epoch, offset = position or self.consumed
+        state = states.save(self.description, self.order, Position(epoch, offset), self._removed)
+        if (plan := self._grouped.get(epoch)) is not None and 0 < offset < plan.order.total:
+            state["batching"] = plan.state(offset)
         is_ahead = self.reads_ahead and not self.trained and self._is_within_iteration
         return state if position or (self.is_exact and not is_ahead) else state | {"exact": False}
 
@@ -210,7 +237,9 @@ class Cursor:
             saved = states.SavedState(state)
             description = self.description.as_saved(saved.fingerprint)
             order = description.order_with({**saved.settings, **self._given})
-            position, passes, self._removed = saved.resumed(description, order)
+            position, passes, removed = saved.resumed(description, order)
+            plan = saved.grouped_plan(description, order.with_passes(passes), self.grouping)
+            self._removed, self._grouped = removed, {} if plan is None else {plan.epoch: plan}
             self.description, self._saved, self.order = description, saved.settings, order.with_passes(passes)
             self.go_to(position)
         self.chosen = self.position

@@ -13,11 +13,15 @@ from torch.utils.data import DataLoader, default_convert
 
 from streamkit import system
 from streamkit.errors import ConfigError
+from streamkit.order.grouping.plan import Grouping
+from streamkit.order.grouping.rules import UnevenRule
 from streamkit.order.passes import Position
 from streamkit.order.plan import BatchPlan
 from streamkit.read.dataset.dataset import StreamingDataset
+from streamkit.read.dataset.indexing import PackedRow
 from streamkit.read.dataset.subclass import overrides
 from streamkit.read.loader.agreement import in_agreement
+from streamkit.read.loader.batch_by import BatchBy
 from streamkit.read.loader.cursor import Cursor, Phase
 from streamkit.read.loader.epoch import warn_of_uneven_end, without_repeats
 from streamkit.read.loader.items import item_batches
@@ -80,6 +84,7 @@ class StreamingDataLoader(DataLoader[Any]):
             with, or a dict of values by column.
         pad_lengths: Add `<column>_length` for each padded column: the size of each sample's first axis, or
             each image's height and width. A dict chooses another axis by column.
+        batch_by: Which samples share a batch: `ByLength`, `ByAspect` or `ByValue`.
         device: Where to deliver the batches. A GPU's are pinned and copied on a side stream, one batch ahead.
         batch_transform: A function of each whole batch, once it is on `device`. Its random numbers follow
             the batch's position, so a resume is exact.
@@ -130,6 +135,7 @@ class StreamingDataLoader(DataLoader[Any]):
         memory_limit: int | str | None = None,
         pad: Pad = False,
         pad_lengths: PadLengths = False,
+        batch_by: BatchBy | None = None,
         device: str | int | torch.device | None = None,
         batch_transform: Callable[[Any], Any] | None = None,
         batch_format: Literal["torch", "numpy"] = "torch",
@@ -142,7 +148,8 @@ class StreamingDataLoader(DataLoader[Any]):
         if batch_sampler is not None or not (sampler is None or isinstance(sampler, _EpochSampler)):
             raise ConfigError(
                 "StreamingDataLoader takes no sampler: it shuffles and divides among ranks by itself. "
-                "To choose samples, use the dataset's `subset`, `filter`, `balanced` or `weighted`."
+                "To choose samples, use the dataset's `subset`, `filter`, `balanced` or `weighted`. To "
+                "group them, use `batch_by`."
             )
         workers = whole_number(num_workers, "num_workers")
         if prefetch_factor is not None:
@@ -171,10 +178,25 @@ class StreamingDataLoader(DataLoader[Any]):
         self.pad_lengths = pad_lengths
         self.padding()  # raises now what it would raise later
         description, leader = dataset.data_description, dataset.data_cursor
-        self._cursor = Cursor(description, leader.history, leader, None if shuffle is None else bool(shuffle))
+        self.batch_by, shuffle = batch_by, None if shuffle is None else bool(shuffle)
+        self._cursor = Cursor(description, leader.history, leader, shuffle, self._grouping())
+        self._samples = batch_by.processor(description.processor) if batch_by else description.processor
         self._stats = StatsRecorder(description.processor.shards.link)
         self._runtime: LoaderRuntime | None = None
         object.__setattr__(self, "sampler", _EpochSampler(self._cursor))  # `DataLoader` forbids assignment
+
+    def _grouping(self) -> Grouping | None:
+        if self.batch_by is None:
+            return None
+        if not isinstance(self.batch_by, BatchBy):
+            raise ConfigError(
+                f"batch_by={self.batch_by!r:.100} is not understood. Give a ByLength, a ByAspect or a "
+                "ByValue."
+            )
+        if not self.batch_size or overrides(self.dataset, StreamingDataset, "__iter__"):
+            raise ConfigError("`batch_by` needs a `batch_size`, and a dataset with no `__iter__` of its own.")
+        self.dataset.data_description.refuse_if_packed()
+        return Grouping(self.batch_by.rule(self.dataset.data_description, self.batch_size))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_runtime": None, "_iterator": None, "_finalizer": None}
@@ -204,8 +226,7 @@ class StreamingDataLoader(DataLoader[Any]):
         # A subclass's items are cut into batches of one size, so its ranks cannot borrow samples.
         ending: Any = "repeat" if overrides(self.dataset, StreamingDataset, "__iter__") else "borrow"
         ending = "drop" if self.drop_last else ending
-        order = (cursor or self.cursor).order
-        return BatchPlan(order, *position, share.rank, share.size, self.batch_size or 1, ending)
+        return (cursor or self.cursor).plan(position, share.rank, share.size, self.batch_size or 1, ending)
 
     def _purpose(self) -> Purpose:
         purpose = purpose_of(self)
@@ -218,8 +239,7 @@ class StreamingDataLoader(DataLoader[Any]):
     @property
     def total_batch_size(self) -> int:
         """The samples in a step, over all ranks."""
-        plan = self.plan(Position(0))
-        return plan.batch_size * plan.ranks
+        return (self.batch_size or 1) * (self.given_share or self.dataset.data_description.share()).size
 
     @property
     def total_dataset_length(self) -> int:
@@ -273,7 +293,10 @@ class StreamingDataLoader(DataLoader[Any]):
                 "has regrouped its samples, or Keras has read ahead. Call it before the loop begins."
             )
         if whole_number(steps, "steps"):
-            cursor.skip(self.plan(cursor.position).after(int(steps)))
+            plan = self.plan(cursor.position)
+            position = plan.after(int(steps))
+            cursor.follow(plan if position.epoch == plan.epoch else self.plan(Position(position.epoch)))
+            cursor.skip(position)
 
     def samples_at(self, step: int, epoch: int = 0) -> list[int]:
         """The samples of a step on all ranks together, as numbers for `dataset[i]`. It reads none of them.
@@ -295,13 +318,15 @@ class StreamingDataLoader(DataLoader[Any]):
         if resumed.epoch == plan.epoch and step >= len(plan) - len(resumed):
             plan, step = resumed, step - (len(plan) - len(resumed))
         positions = plan.positions_of(step)
-        if not len(whole) or (plan.epoch, positions[0]) < plan.order.passes.since:
+        if not len(whole) or (plan.epoch, positions.min()) < plan.order.passes.since:
             raise ConfigError(
                 "The loader has no such step: its epochs are empty, or the step lies before the mix last "
                 "changed. Ask a loader of the mix as it was then."
             )
         rows: list[int] = cursor.description.rows_of(plan.order.samples(plan.epoch, positions)).tolist()
-        return rows
+        if (variants := plan.order.variants(plan.epoch, positions)) is None:
+            return rows
+        return list(map(PackedRow.of, rows, variants.tolist()))
 
     def to_tf_dataset(self, specs: Mapping[Any, Any] | None = None) -> Any:
         """These batches as a `tf.data.Dataset`, each pass over which is the loader's next epoch.
@@ -357,7 +382,7 @@ class StreamingDataLoader(DataLoader[Any]):
         collate_fn: Any = None if self.collate_fn is collate else self.collate_fn
         if self.batch_size is None:
             collate_fn = _Unbatched(collate_fn)
-        samples, is_training = self.dataset.data_description.processor, purpose is not Purpose.EVALUATION
+        samples, is_training = self._samples, purpose is not Purpose.EVALUATION
         processor = BatchProcessor(
             samples.snapshot(), collate_fn, self.padding(), self.drop_last and is_training
         )
@@ -377,11 +402,12 @@ class StreamingDataLoader(DataLoader[Any]):
 
     def iterate(self, purpose: Purpose) -> Generator[Any, None, None]:
         """The batches from the cursor to the end of its epoch."""
-        cursor, samples = self._cursor.used_for(purpose), self.dataset.data_description.processor
+        cursor, samples = self._cursor.used_for(purpose), self._samples
         if purpose is Purpose.UNKNOWN:  # a trainer that read ahead has left
             cursor.reads_ahead, cursor.trained = False, None
         abandoned = cursor.begin(self.fewest_in_a_step)
         plan, jumps = self.plan(cursor.start, cursor), cursor.jumps
+        cursor.follow(plan)
         if purpose is not Purpose.EVALUATION:
             warn_of_uneven_end(plan)
         try:
@@ -417,4 +443,5 @@ class StreamingDataLoader(DataLoader[Any]):
 
     @property
     def fewest_in_a_step(self) -> int:
-        return self.total_batch_size if self.drop_last else 1
+        is_uneven = self._cursor.grouping and isinstance(self._cursor.grouping.rule, UnevenRule)
+        return self.total_batch_size if self.drop_last and not is_uneven else 1

@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice, product
 from operator import index
 from typing import Any
 
 from streamkit.errors import ConfigError, StateError
+from streamkit.order.grouping.plan import GroupedPlan, Grouping
+from streamkit.order.grouping.schedule import CHANGED_VALUES, Cut
 from streamkit.order.passes import Passes, Place, Position
 from streamkit.order.sequence import Order
 from streamkit.read.dataset.description import Description, OpenStream
@@ -63,7 +66,8 @@ class SavedState:
             self.position = Position(*_whole([state["epoch"], state["position"]]))
             self.settings = {name: state[name] for name in ("shuffle", "shuffle_seed", "shuffle_window")}
             self.fingerprint, self._removed = state["dataset"], state.get("removed", [])
-            self._streams = state.get("streams", [])
+            self._streams, self._batching = state.get("streams", []), state.get("batching")
+            self._cuts = tuple(Cut(*cut) for cut in self._batching["cuts"]) if self._batching else ()
             self._passes = Passes(
                 _whole([entry["count"] for entry in self._streams]),
                 [Place(*_whole(entry["fresh"])) for entry in self._streams],
@@ -99,6 +103,35 @@ class SavedState:
             begun = [place or fresh for place, fresh in zip(places, order.passes.fresh, strict=True)]
             return position, order.passes.going_on_from(position, begun), removed
         raise StateError(f"The state was saved {difference}. {self._how_to_open(description)} {remedy}")
+
+    def grouped_plan(
+        self, description: Description, order: Order, grouping: Grouping | None
+    ) -> GroupedPlan | None:
+        """How `batch_by` had cut its epoch, if that still holds.
+
+        `order` is the one that it was `resumed` in.
+        """
+        if not self._batching:
+            return None
+        is_same_mix = self.fingerprint == description.identity["dataset"] or order.passes.ending
+        is_same_rule = grouping is not None and grouping.rule.name == self._batching["by"]
+        if grouping and is_same_rule and is_same_mix:
+            ranks, batch_size, ending, limit, _ = self._cuts[-1]
+            earlier = Grouping(replace(grouping.rule, limit=limit)) if limit else grouping  # type: ignore[call-arg]
+            plan = GroupedPlan(
+                order, *self.position, 0, ranks, batch_size, ending, grouping=earlier, cuts=self._cuts
+            )
+            if plan.state(self.position.offset) != self._batching:
+                raise StateError(CHANGED_VALUES)
+            return plan
+        if self._batching["open"]:
+            raise StateError(
+                f"The state was saved by a loader with batch_by={self._batching['by']}, in the middle of a "
+                "stretch of samples that it had regrouped. Load it into such a loader, of the same mix. A "
+                f"state that is saved {self._batching['open']} step(s) later, or at the end of an epoch, "
+                "fits any."
+            )
+        return None
 
     def _before_appends(self, description: Description, order: Order) -> Order | None:
         """The order that the state fits, if the streams have only grown since."""

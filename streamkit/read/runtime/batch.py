@@ -65,7 +65,7 @@ class PendingBatch:
 
     def fill(self, rows: slice, worker: Worker | None) -> ChunkResult:
         step = self.request.step
-        chunk = BatchChunk(step.samples[rows], step.seeds[rows], rows.start)
+        chunk = BatchChunk.of(step, rows)
         if worker is None:
             result = self._processor.process(chunk, self._memory)
         else:

@@ -53,7 +53,7 @@ class BatchExecutor:
         self._processor, self._budget, self._stats = processor, budget, stats
         self._order, self._workers = plan.order, len(workers)
         self._may_hang = any(worker.may_hang for worker in workers)
-        step_size = plan.batch_size * plan.ranks * plan.workers
+        step_size = plan.usual_batch_size * plan.ranks * plan.workers
         in_flight = min(budget.most_ahead + 1, 4) * budget.bundle * step_size
         shards = processor.samples.shards
         self._planner = Planner(shards, plan, prefetch_next_epoch, in_flight, budget.bundle, stats)

@@ -155,7 +155,7 @@ class LoaderRuntime:
             workers = 0
         inline = options.inline or (work.uses_global_generators and not workers)
         allowed = budget.MemoryBudget(
-            plan.batch_size,
+            plan.usual_batch_size,
             options.memory_limit,
             share=system.ram() // (2 * node.processes),
             most_ahead=0 if inline else budget.most_ahead(options.prefetch_factor, workers),

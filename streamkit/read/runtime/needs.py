@@ -17,10 +17,10 @@ _BLOCKS_KEPT = 128
 
 
 class _Block(NamedTuple):
-    """Some consecutive steps: a rank's samples with their positions, and its node's samples. Samples rise."""
+    """Some consecutive steps: a rank's samples with their times, and its node's samples. Samples rise."""
 
     samples: Ints
-    positions: Ints
+    times: Ints
     on_node: Ints
 
 
@@ -61,8 +61,8 @@ class Needs:
         own, on_node = [], []
         for block in self._blocks_over(first, last):
             within = slice(*np.searchsorted(block.samples, (start, end)))
-            positions = block.positions[within]
-            own.append(block.samples[within][(first <= positions) & (positions <= last)])
+            times = block.times[within]
+            own.append(block.samples[within][(first <= times) & (times <= last)])
             if file is None and len(own[-1]):
                 return None
             on_node.append(block.on_node[slice(*np.searchsorted(block.on_node, (start, end)))])
@@ -70,22 +70,15 @@ class Needs:
         return None if file and len(rows) and not is_worth_ranges(file, on_node_rows) else rows
 
     def _blocks_over(self, first: int, last: int) -> Iterator[_Block]:
-        plan, at_once = self._plan, self._plan.steps_at_once
-        low, high = max(plan.step_at(first) - 1, 0), min(plan.step_at(last) + 1, len(plan) - 1)
-        numbers = range(min(low, high) // at_once, high // at_once + 1)
-        for number in numbers:
+        for number in self._plan.blocks_over(first, last):
             if (block := self._blocks.get(number)) is None:
                 if len(self._blocks) >= _BLOCKS_KEPT:
                     self._blocks.pop(next(iter(self._blocks)), None)
-                block = self._blocks[number] = self._block(
-                    number * at_once, min((number + 1) * at_once, len(plan))
-                )
+                block = self._blocks[number] = self._block(number)
             yield block
 
-    def _block(self, low: int, high: int) -> _Block:
-        plan = self._plan
-        on_node = plan.share(low, high, self._node)
-        samples = plan.order.samples(plan.epoch, on_node)
+    def _block(self, number: int) -> _Block:
+        samples, times = self._plan.block(number, range(self._plan.rank, self._plan.rank + 1))
+        on_node = self._plan.block(number, self._node)[0] if len(self._node) > 1 else samples
         order = np.argsort(samples)
-        own = order[np.isin(on_node[order], plan.share(low, high))] if len(self._node) > 1 else order
-        return _Block(samples[own], on_node[own], samples[order])
+        return _Block(samples[order], times[order], np.sort(on_node))

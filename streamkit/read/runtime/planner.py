@@ -63,7 +63,7 @@ class Planner:
         self._begun: list[int] = []  # the files that the first batch has parts of
         if self._demand.streams:
             self._demand = self._demand.among(min(self._node.processes, plan.ranks), plan)
-            if self._demand.shared:
+            if self._demand.shared or self._demand.held:
                 sizing.check_room(shards, plan.order, self._demand)
             self._prefetcher = Prefetcher(shards.files, self._demand, plan, in_flight, self.cancellation)
 
@@ -79,7 +79,7 @@ class Planner:
                 elif self._prefetcher and not number:
                     self._look_ahead(self._prefetcher, plan, base)
                 number += len(parts)
-                times = np.maximum.accumulate(step.positions) + base
+                times = plan.times(step) + base
                 yield BatchRequest(plan.epoch, parts, step, times, is_on_disk)
             if not self._prefetch_next_epoch:
                 return
@@ -106,7 +106,7 @@ class Planner:
         self._look_ahead(prefetcher, self._plan, 0)
         began, wanted = time.perf_counter(), self._worth_fetching_first(first)
         begun = zip(
-            *(column[visits.first <= first.positions.max()].tolist() for column in visits), strict=True
+            *(column[visits.first <= self._plan.times(first)[-1]].tolist() for column in visits), strict=True
         )
         in_extracts = {visit[0] for visit in begun if visit[0] in wanted and _has_any(rows_of(*visit))}
         files = self._shards.files

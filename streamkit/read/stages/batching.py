@@ -18,6 +18,7 @@ from streamkit.read.stages.fetch import (
     LayoutMismatch,
     StoredColumn,
 )
+from streamkit.read.stages.packs import PackReader, with_boundaries
 from streamkit.read.stages.padding import Padding, with_lengths
 from streamkit.read.stages.pipeline import BatchChunk, ChunkResult, SampleProcessor
 from streamkit.read.stages.seeding import Seeder
@@ -85,10 +86,16 @@ class BatchProcessor:
         self.samples.seeder.search_again()
         self._collate_seeder.search_again()
 
+    @property
+    def _is_packed(self) -> bool:
+        return isinstance(self.samples.shards, PackReader)
+
     @cached_property
     def _reader(self) -> ColumnReader | None:
         samples, (first, *others) = self.samples, self.samples.specs
-        by_sample = samples.custom or self.collate_fn is as_list or (STREAM,) in samples.touched
+        by_sample = (
+            samples.custom or self.collate_fn is as_list or (STREAM,) in samples.touched or self._is_packed
+        )
         layers = [
             [(index.schema, index.shapes, fields) for index, fields in own] for own in samples.shards.layers
         ]
@@ -119,7 +126,8 @@ class BatchProcessor:
     @cached_property
     def workload(self) -> Workload:
         reader, stored = self._reader, self.samples.shards.sample_bytes
-        large, images = stored >= SMALL_SAMPLE, any(spec.images for spec in self.samples.specs)
+        large = stored >= SMALL_SAMPLE and not self._is_packed
+        images = any(spec.images for spec in self.samples.specs)
         all_direct = reader is not None and not reader.decoded
         mostly_direct = reader is not None and large and not images and 2 * reader.direct_bytes >= stored
         user_code, fused = self.samples.runs_user_code, self.samples.pickled is not None
@@ -166,12 +174,10 @@ class BatchProcessor:
         joined, stop = ChunkResult.join(results, memory), 0
         for step in steps:
             rows = slice(stop, stop := stop + len(step.samples))
-            result = (
-                self.samples.process(BatchChunk(step.samples, step.seeds)) if joined.mismatched else joined
-            )
+            result = self.samples.process(BatchChunk.of(step)) if joined.mismatched else joined
             skipped = list(result.skipped.values())
             if len(skipped) == len(step.samples):
-                result = self.samples.stand_in(order, epoch, int(step.positions[-1]))
+                result = self.samples.stand_in(order, epoch, step)
             yield BatchResult(self.collate(result, rows, int(step.seeds[0]), memory), step, skipped)
 
     def collate(self, result: ChunkResult, rows: slice, seed: int, memory: BatchMemory | None) -> Any:
@@ -187,6 +193,8 @@ class BatchProcessor:
             batch = collator(samples) if samples else spec.blank()
             for path, column in direct.items():
                 batch = with_value(batch, path, column)
+            if self._is_packed:
+                return with_boundaries(batch)
             return batch if self.padding.length_axes is None else self._with_lengths(batch, collator)
         samples = samples or [spec.blank() for _ in range(size)]
         for path, column in direct.items():

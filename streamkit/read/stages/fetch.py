@@ -47,10 +47,12 @@ class LayoutMismatch(Exception):
     """A sample lacks the layout that its index promised. Decoding it whole says what is wrong."""
 
 
-def fetch_whole(shards: ShardReader, samples: Ints) -> Iterator[StoredSample]:
-    located = (found.tolist() for found in shards.locate(samples))
-    for number, shard, row in zip(samples.tolist(), *located, strict=True):
-        raw = shards.read_one(shard, row)
+def fetch_whole(shards: ShardReader, samples: Ints, variants: Ints | None = None) -> Iterator[StoredSample]:
+    located = (
+        found.tolist() for found in (*shards.locate(samples), 0 * samples if variants is None else variants)
+    )
+    for number, shard, row, variant in zip(samples.tolist(), *located, strict=True):
+        raw = shards.read_one(shard, row, variant)
         yield StoredSample(number, shards.streams[shard], raw.data, raw.nulls)
 
 

@@ -21,8 +21,10 @@ from streamkit.mds.kinds import UNKNOWN, Kind
 from streamkit.mds.meaning import Meaning
 from streamkit.media.files import check_paged
 from streamkit.order.hashing import Hashes, Ints
+from streamkit.order.plan import Step
 from streamkit.order.sequence import Order
 from streamkit.read.loader.stats import Stopwatch
+from streamkit.read.stages.buckets import BucketFit
 from streamkit.read.stages.collate import BatchMemory, weigh
 from streamkit.read.stages.decode import decode_sample, with_settled_photos
 from streamkit.read.stages.fetch import (
@@ -47,6 +49,12 @@ class BatchChunk(NamedTuple):
     samples: Ints
     seeds: Hashes
     start: int = 0  # the place of the first in its batch
+    variants: Ints | None = None
+
+    @staticmethod
+    def of(step: Step, rows: slice = slice(0, None)) -> BatchChunk:
+        variants = None if step.variants is None else step.variants[rows]
+        return BatchChunk(step.samples[rows], step.seeds[rows], rows.start, variants)
 
 
 @dataclass
@@ -96,6 +104,8 @@ class SampleProcessor:
     custom: Callable[[int], Any] | None = None
     #: For a `snapshot`: the pickle that its transforms were loaded from.
     pickled: bytes | None = None
+    #: For `ByAspect`: what brings each sample to its batch's shape, before the transform.
+    fit: BucketFit | None = None
 
     def __post_init__(self) -> None:
         self.transforms = list(map(SampleTransform, self.chains, self.specs))
@@ -106,6 +116,7 @@ class SampleProcessor:
         }
         self.runs_user_code = bool(self.custom or self.touched)
         self.touched |= {path for spec in self.specs for path in spec.renumbered}
+        self.touched |= self.fit.paths if self.fit else set()
         self._snapshot: SampleProcessor | None = None
 
     def snapshot(self) -> SampleProcessor:
@@ -145,10 +156,12 @@ class SampleProcessor:
     def seeder(self) -> Seeder:
         return Seeder(*self.functions, self.custom)
 
-    def get(self, number: int) -> Any:
+    def get(self, number: int, variant: int = 0) -> Any:
         """One sample, on the caller's own random numbers."""
         (shard,), _ = self.shards.locate(np.array([number]))
-        stored = StoredSample(number, self.shards.streams[shard], *self.shards.read_by_number(number))
+        stored = StoredSample(
+            number, self.shards.streams[shard], *self.shards.read_by_number(number, variant)
+        )
         seeder = self.seeder
         if not self.transforms[stored.stream].shares_draws:
             return self._transform(stored, self._decode(stored), seeder)
@@ -166,7 +179,7 @@ class SampleProcessor:
     ) -> ChunkResult:
         """Each sample under its own seed. Unless `fetch` reads them by column, they are read whole."""
         result, seeded = ChunkResult(), self.runs_user_code
-        fetch = fetch or partial(fetch_whole, self.shards, chunk.samples)
+        fetch = fetch or partial(fetch_whole, self.shards, chunk.samples, chunk.variants)
         items: Iterable[Any] = chunk.samples.tolist() if self.custom else fetch()
         seeder = PrivateSeeder() if self.pickled else self.seeder
         with seeder.preserved() if seeded else nullcontext():
@@ -176,8 +189,13 @@ class SampleProcessor:
                 if seeded:
                     seeder.seed(int(chunk.seeds[place]))
                 row_of = partial(memory.rows, chunk.start + place, 1) if memory else None
+                variant = 0 if chunk.variants is None else int(chunk.variants[place])
                 try:
-                    sample = self._custom(item) if self.custom else self._make(item, result, seeder, row_of)
+                    sample = (
+                        self._custom(item)
+                        if self.custom
+                        else self._make(item, variant, result, seeder, row_of)
+                    )
                     result.samples.append(sample)
                 except SampleError as error:
                     if not self.skip:
@@ -191,26 +209,32 @@ class SampleProcessor:
         result.sample_bytes = weigh(result.samples[0]) if result.samples else None
         return result
 
-    def stand_in(self, order: Order, epoch: int, position: int) -> ChunkResult:
+    def stand_in(self, order: Order, epoch: int, step: Step) -> ChunkResult:
         """The next good sample, for where skipping would leave a rank with fewer steps than the others."""
-        positions = (position + 1 + np.arange(min(_MOST_STAND_INS, order.total))) % order.total
+        variants = None if step.variants is None else step.variants[:1]
+        positions = (step.positions[-1] + 1 + np.arange(min(_MOST_STAND_INS, order.total))) % order.total
         samples, seeds = order.samples(epoch, positions), order.seeds(epoch, positions)
         for place in range(len(positions)):
-            result = self.process(BatchChunk(samples[place : place + 1], seeds[place : place + 1]))
+            result = self.process(
+                BatchChunk(samples[place : place + 1], seeds[place : place + 1], 0, variants)
+            )
             if result.samples:
                 return result
         raise SampleError(
             f"{len(positions)} samples in a row failed, too many for on_error='skip'. {result.skipped[0]}"
         )
 
-    def _make(self, stored: StoredSample, result: ChunkResult, seeder: Seeder, row_of: RowOf | None) -> Any:
+    def _make(
+        self, stored: StoredSample, variant: int, result: ChunkResult, seeder: Seeder, row_of: RowOf | None
+    ) -> Any:
         # A transform may ask Pillow for less than the whole image.
-        sample = self._decode(stored, lazily=self.runs_user_code)
+        sample = self._decode(stored, lazily=self.runs_user_code or bool(self.fit))
         ragged = [(final, value_at(sample, path)) for path, final in self.specs[stored.stream].ragged]
         result.stopwatch.lap("decode")
-        sample = self._transform(stored, sample, seeder, row_of)
+        sample = self._transform(stored, sample, seeder, row_of, variant)
         if result.ragged is None or result.ragged:
             per_box = self.transforms[stored.stream].per_box  # whose lengths may differ in the next batch
+            per_box = per_box | self.fit.per_box if self.fit else per_box
             result.keep_ragged({path for path, value in ragged if _holds(sample, path, value)} | per_box)
         return sample
 
@@ -228,11 +252,13 @@ class SampleProcessor:
         return next(fetch_whole(self.shards, np.array([stored.number])))
 
     def _transform(
-        self, stored: StoredSample, sample: Any, seeder: Seeder, row_of: RowOf | None = None
+        self, stored: StoredSample, sample: Any, seeder: Seeder, row_of: RowOf | None = None, variant: int = 0
     ) -> Any:
         spec, transform = self.specs[stored.stream], self.transforms[stored.stream]
         images = [value_at(sample, path) for path in spec.lazy_images] if transform.paths else []
         try:
+            if self.fit:
+                sample = self.fit(sample, stored.stream, variant, seeder)
             sample = transform(sample, seeder, row_of)
             for image in images:
                 check_paged(image)
