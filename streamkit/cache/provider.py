@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import count
 from typing import TypeVar
 
 import numpy as np
@@ -30,6 +31,7 @@ from streamkit.units import KB
 T = TypeVar("T")
 log = logging.getLogger("streamkit")
 
+_RANGE_TRIES = 4
 _SHARDS_COMPARED, _BYTES_COMPARED = 4, 64 * KB
 _UNPACKED_AT_ONCE = 4  # each is in RAM
 
@@ -193,14 +195,17 @@ class Origin:
         return sum(fetched)
 
     def _by_range(self, action: Callable[[Store], T]) -> T:
-        """`action` with retries and mirrors, for as long as its failures are of the passing kind."""
+        """`action` with mirrors and a few retries. A store that keeps failing may still give whole files."""
+        failures = count(1)
 
         def attempt(store: Store) -> T:
             try:
                 if store.cheap_ranges:
                     return interruptibly(partial(action, store))
             except (StoreError, DataError, ValueError) as error:
-                if isinstance(error, TransientError):
+                if isinstance(error, TransientError) and (
+                    error.brought_data or next(failures) < _RANGE_TRIES * len(self.stores)
+                ):
                     raise
             raise RangesFailed
 

@@ -73,7 +73,7 @@ def catalog(
 
 
 def plan(
-    urls: Annotated[list[str], Argument(metavar="URL...", help="A dataset, or the streams of a mix.")],
+    url: Annotated[list[str], Argument(metavar="URL...", help="A dataset, or the streams of a mix.")],
     weight: Annotated[list[float] | None, Option(help="Each stream's proportion, in turn.")] = None,
     where: Annotated[
         list[str] | None, Option(metavar="COLUMN=VALUE", help="Plan for the samples that have this value.")
@@ -102,7 +102,7 @@ def plan(
     from streamkit.tools.plan import plan
 
     plan(
-        urls,
+        url,
         weights=weight or [],
         where=parse_pairs("--where", where, "label=3") or {},
         fraction=fraction,

@@ -145,5 +145,5 @@ def _publish(splits: Sequence[SplitColumns], earlier: EarlierIndexes | None) -> 
                 index, catalog, ledger = each.revision(current, index)
                 index = transactions[each].commit(index, catalog, lock, each.change, ledger)
             each.clear(index, lock)
-        if earlier:
-            earlier.delete()
+    if earlier:  # last of all, since a run that is killed before this may be run again
+        earlier.delete()

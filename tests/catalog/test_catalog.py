@@ -192,7 +192,7 @@ def test_it_is_fetched_once_and_without_any_shard(out, tmp_path):
     with http_store(out) as server:
         assert rows(server.url) == rows(server.url) == expected_rows(out)
         assert [sent.name for sent in server.sent if sent.name != "index.json"] == [catalog_file(out).name]
-        (cached,) = (tmp_path / "default-cache").rglob("*.shard")
+        (cached,) = (tmp_path / "default-cache").rglob("*.part")
         cached.write_bytes(cached.read_bytes()[::-1])
         assert rows(server.url) == expected_rows(out)
 

@@ -173,7 +173,8 @@ def test_credentials_that_expire_during_a_run(remote, expected, renewed, tmp_pat
 
     sign_in("OLDKEY")
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
-    options = {"profile": "run", "endpoint_url": remote.options["endpoint_url"]}
+    options = {name: value for name, value in remote.options.items() if name not in ("key", "secret")}
+    options["profile"] = "run"
     loader = data.loader_of(remote.url, storage_options=options)
     remote.proxy.rule = lambda request: (
         Reply(400, EXPIRED) if "OLDKEY" in request.headers["authorization"] else None

@@ -423,6 +423,7 @@ def packed_losses(data, folder):
     loss.backward()
     options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 1000, "max_steps": 1}
     options |= {"optim": "sgd", "learning_rate": 1, "max_grad_norm": 0, "save_strategy": "no"}
+    options |= {"logging_strategy": "steps", "logging_steps": 1}  # or the loss is not averaged over ranks
     packed = shuffled(data, columns=["input_ids"]).pack("input_ids", 32)
     trainer = StreamingTrainer(model, arguments(folder, **options), train_dataset=packed)
     found["trainer"] = trainer.train().training_loss, loss.item()

@@ -1,5 +1,6 @@
 import inspect
 import json
+import multiprocessing
 import re
 import runpy
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.lightning.support import ROOT, launch
-from tests.support.extras import need_module
+from tests.support.extras import need_fork, need_module
 
 SCRIPT = Path(__file__).with_name("mosaic_script.py")
 FACTS = {
@@ -22,8 +23,10 @@ FACTS = {
 }
 
 
-def test_the_script_runs_with_only_the_import_changed():
+def test_the_script_runs_with_only_the_import_changed(monkeypatch):
     Path("script.py").write_text(SCRIPT.read_text().replace("from streaming import", "from streamkit import"))
+    # The script has no `__main__` guard, and so needs the default that Python had before 3.14.
+    monkeypatch.setattr(multiprocessing.context._default_context, "_actual_context", need_fork())
     runpy.run_path("script.py", run_name="__main__")
     assert json.loads(Path("facts.json").read_text()) == FACTS
 

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 import streamkit as sk
-from tests.support.extras import need_module
+from tests.support.extras import need_fork, need_module
 from tests.support.reading import loaders
 
 GENERATORS = {
@@ -208,7 +208,7 @@ def test_a_generator_made_in_the_first_call_is_seeded_for_that_sample_too(pairs,
 
     expected, used = drawn(kind(dataset(), 4)), dataset()
     assert all(a == b for a, b in expected) and len(set(expected)) == 12
-    assert drawn(kind(dataset(), 4, num_workers=2)) == expected
+    assert drawn(kind(dataset(), 4, num_workers=2, multiprocessing_context=need_fork())) == expected
     assert len(set(used[0].values())) == 1
     assert drawn(kind(used, 4, num_workers=1)) == expected
 

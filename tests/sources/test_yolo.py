@@ -166,12 +166,13 @@ def test_an_append_takes_the_numbers_of_its_classes_by_name(src, out):
     def names(dataset):
         ids = [[one["category_id"] for one in sample["annotations"]] for sample in dataset]
         assert ids == [sample["labels"].tolist() for sample in dataset]
-        return sorted(dataset.classes[number] for own in ids for number in own)
+        return sorted([dataset.classes[number] for number in own] for own in ids)
 
     convert(put(src, PLAIN | {"data.yaml": ULTRALYTICS}), out)
     first = names(sk.StreamingDataset(out, split="train"))
     convert(
         put(src, {"data.yaml": ULTRALYTICS.replace("person", "cat")}), out, mode="append", on_conflict="add"
     )
-    second = [name.replace("person", "cat") for name in first]
-    assert "cat" in second and names(sk.StreamingDataset(out, split="train")) == sorted(first + second)
+    # The photos with no such object are stored already.
+    second = [[name.replace("person", "cat") for name in own] for own in first if "person" in own]
+    assert second and names(sk.StreamingDataset(out, split="train")) == sorted(first + second)

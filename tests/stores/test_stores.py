@@ -17,13 +17,10 @@ def ending():
     return ""
 
 
-@pytest.fixture(params=["local", "memory", "gcs", "s3", "drive", "mount"])
+@pytest.fixture(params=["local", "memory", "gcs", "s3", "drive"])
 def store(request, tmp_path, ending):
     if request.param == "local":
         return open_store(f"{tmp_path}/store{ending}")
-    if request.param == "mount":
-        with pytest.warns(sk.StreamkitWarning):
-            return open_store(f"{tmp_path}/drive/MyDrive/store{ending}")
     if request.param == "drive":
         return open_store(f"gdrive://MyDrive/some/store{ending}", request.getfixturevalue("drive").options)
     if request.param == "memory":

@@ -1,6 +1,7 @@
 """Optional packages and programs, which may be missing on a laptop but never where CI promises them."""
 
 import importlib.util
+import multiprocessing
 import os
 import shutil
 
@@ -34,6 +35,7 @@ def need_frameworks():
 def need_fork():
     if not hasattr(os, "fork"):
         pytest.skip("this system has no fork")
+    return multiprocessing.get_context("fork")
 
 
 def need_program(name):

@@ -112,7 +112,8 @@ class GroupedPlan(BatchPlan):
                 yield Step(stretch.positions[own], samples, seeds[own], end, repeats, variants)
 
     def times(self, step: Step) -> Ints:
-        return np.arange(step.end - len(step.samples), step.end).clip(self.start)
+        times: Ints = np.arange(step.end - len(step.samples), step.end).clip(self.start)
+        return times
 
     def visits(self, all_lanes: bool = False) -> Visits:
         """A shard is needed throughout each stretch that has any of its samples."""

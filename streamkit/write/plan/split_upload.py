@@ -33,6 +33,7 @@ from streamkit.write.plan.workforce import Workforce
 
 #: A job holds all of its samples before a batch is made of them, so they may take only so many shards.
 _MOST_SHRINKING = 8
+_CLASS_LISTS = "class_lists"
 
 
 class SplitUpload:
@@ -73,6 +74,7 @@ class SplitUpload:
     def cut(self, source: Source, changes: Changes, notes: dict[str, Any], broken: list[Skip]) -> None:
         """Make the plan, which has these `notes` for the index. Nothing is written."""
         options, found = self._options, self.found
+        notes = notes | self._recognise_classes(source.metadata.get("classes"))
         self._earlier = earlier = self.journal.load_plan()
         if earlier and not self.finished and earlier.options != options:
             self._refuse_other_options(earlier, options)
@@ -167,6 +169,16 @@ class SplitUpload:
         if self.found.content or self.finished or not is_whole:
             self.identity = fingerprint(self.identity, version_of(self.index))
         self.samples, self._replaced, self.finished = samples, replaced, not len(samples)
+
+    def _recognise_classes(self, classes: Any) -> dict[str, Any]:
+        """The same files with another list of classes are another upload. Gives a note of this one's list."""
+        if not classes:
+            return {}
+        own, recorded = fingerprint(classes), self.index.metadata.get(_CLASS_LISTS, {}) if self.index else {}
+        if self.finished and recorded.get(self.identity, own) != own:
+            self.identity = fingerprint(self.identity, own)
+            self.finished = holds(self.index, self.identity)
+        return {_CLASS_LISTS: (recorded if self.base else {}) | {self.identity: own}}
 
     def _refuse_other_options(self, earlier: UploadPlan, options: Mapping[str, Any]) -> None:
         abandoned = earlier.lost or holds(self.index, earlier.identity)

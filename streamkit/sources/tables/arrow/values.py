@@ -127,7 +127,7 @@ class ArrowValues:
                 kind = kind.value_type
             return np.zeros(0, pa.array([], kind).to_numpy(zero_copy_only=False).dtype)
         if kind in _NUMPY_SCALARS or getattr(kind, "unit", "") == "ns":
-            return _NUMPY_SCALARS.get(kind, np.timedelta64)(0)
+            return _NUMPY_SCALARS[kind](0) if kind in _NUMPY_SCALARS else np.timedelta64(0, "ns")
         example = next((value for fits, value in _EXAMPLES.items() if fits(kind)), None)
         return {"Json": JsonValue(0), "Uuid": ""}.get(_type_of(feature), example)
 
