@@ -20,6 +20,8 @@ MEASURES = (
     "speed",
     "waiting",
     "connections",
+    "egress",
+    "batching",
     "memory",
     "large_index",
     "views",

@@ -38,6 +38,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Last-Modified", "Thu, 01 Jan 2026 00:00:00 GMT")
         self.end_headers()
         if body and size:
+            link.count(path, end - start)
             with path.open("rb") as file:
                 for at in range(start, end, _PIECE):
                     link.wait_for_turn(min(_PIECE, end - at))
@@ -51,7 +52,14 @@ class Link(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}"
         self.slow = multiprocessing.RawValue("b", 1)
+        #: Of everything but the indexes: the bytes that were sent, and the requests.
+        self.sent = multiprocessing.RawArray("q", 2)
         self._free_at, self._turns = 0.0, threading.Lock()
+
+    def count(self, path: Path, size: int) -> None:
+        if path.name != "index.json":
+            with self._turns:
+                self.sent[:] = self.sent[0] + size, self.sent[1] + 1
 
     def wait_for_turn(self, size: int) -> None:
         with self._turns:

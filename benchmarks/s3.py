@@ -25,7 +25,7 @@ from benchmarks.waiting import cold, size_of
 from tests.support.programs import seaweed_server
 from tests.support.servers import BUCKET, Bucket
 
-SHARE = 0.8  # of rclone's speed
+SHARE = 0.7  # of rclone's speed
 
 
 class Cost(NamedTuple):

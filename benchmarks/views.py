@@ -16,9 +16,13 @@ from benchmarks.report import Result, beside_baseline, medians
 SHARDS, SAMPLES, CLASSES = 1000, 10_000, 1000
 MOST_SECONDS, MOST_MB = 5, 1024
 
+FIRST_BATCH = "next(iter(sk.StreamingDataLoader({}, 256, pad=True, batch_by={})))"
 #: Each task's code, and whether it has a target.
 TASKS = {
-    "opening the catalog": ("assert dataset.catalog().num_rows == dataset.size", True),
+    "opening the catalog": (
+        "assert dataset.catalog(['key', 'label', 'patient', 'score']).num_rows == dataset.size",
+        True,
+    ),
     "a filter by expression": (
         "import pyarrow.compute as pc\n"
         "assert dataset.filter((pc.field('label') < 500) & (pc.field('score') > 0.1)).size < dataset.size",
@@ -29,10 +33,12 @@ TASKS = {
         "dataset.random_split([0.7, 0.15, 0.15], stratify='label', group='patient')",
         False,
     ),
-    "balancing, to the first batch": (
-        "next(iter(sk.StreamingDataLoader(dataset.balanced('label'), 256)))",
-        False,
-    ),
+    "balancing": (FIRST_BATCH.format("dataset.balanced('label')", None), True),
+    "ByLength": (FIRST_BATCH.format("dataset", "sk.ByLength('tokens')"), True),
+    "ByLength with max_total": (FIRST_BATCH.format("dataset", "sk.ByLength('tokens', 16384)"), True),
+    "ByValue": (FIRST_BATCH.format("dataset", "sk.ByValue('label', each=4)"), True),
+    "pack": (FIRST_BATCH.format("dataset.pack('tokens', 64)", None), True),
+    "pack with cut": (FIRST_BATCH.format("dataset.pack('tokens', 64, cut=True)", None), True),
 }
 NO_VIEW = "next(iter(sk.StreamingDataLoader(dataset, 256)))"
 
@@ -47,9 +53,13 @@ def write_dataset(folder: Path, shards: int) -> None:
     from streamkit.mds.index import read_index
     from streamkit.stores import open_store
 
+    lengths = np.random.default_rng(0).lognormal(2, 1, SAMPLES).astype(np.int64) + 1
     with sk.MDSWriter(folder) as writer:
-        for number in range(SAMPLES):
-            writer.write({"key": f"scan_{number:08}", "label": 0, "patient": 0, "score": 0.0})
+        for number, length in enumerate(lengths):
+            tokens = np.ones(length, np.uint16)
+            writer.write(
+                {"key": f"scan_{number:08}", "label": 0, "patient": 0, "score": 0.0, "tokens": tokens}
+            )
     index, catalog, random = read_index(open_store(folder)), CatalogBuilder(), np.random.default_rng(0)
     (first,), infos = index.shards, []
     for shard in range(shards):
@@ -62,6 +72,7 @@ def write_dataset(folder: Path, shards: int) -> None:
             "label": (random.random(SAMPLES) ** 3 * CLASSES).astype(np.int64),
             "patient": random.integers(0, shards * SAMPLES // 10, SAMPLES),
             "score": random.random(SAMPLES),
+            "tokens_length": lengths,
         }
         catalog.add(pa.table(columns))
     index = replace(index, shards=tuple(infos))

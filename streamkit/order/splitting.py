@@ -4,20 +4,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from streamkit.order.hashing import Ints, hash_each, hash_of
+from streamkit.order.hashing import hash_each, hash_of
 from streamkit.order.mixing import deal
-from streamkit.order.strata import CHUNK, Codes, shuffled_within
+from streamkit.order.strata import CHUNK, Codes, counts_of, narrowest, shuffled_within
 
 
 def split(sizes: Sequence[int], seed: int, classes: Codes, groups: Codes | None = None) -> Codes:
     """Each sample's part. Each part has its share of each class and, without `groups`, its exact size."""
     key = hash_of(seed, 0, 0, 0, 0)
-    counts = np.bincount(classes)
+    counts = counts_of(classes)
     # The rarest come first, so that what rounding leaves over falls on the classes that can bear it.
     by_rarity = np.lexsort((hash_each(hash_of(key, 0), np.arange(len(counts))), counts))
-    strata = np.argsort(by_rarity).astype(np.uint32)[classes]
+    strata = narrowest(np.argsort(by_rarity))[classes]
     if groups is not None:
-        return _split_groups(sizes, key, strata, groups)[groups]
+        return _split_groups(sizes, key, strata.astype(np.uint32), groups)[groups]
     line, parts = shuffled_within(strata, key), np.empty(len(strata), np.min_scalar_type(len(sizes)))
     for start in range(0, len(line), CHUNK):
         for part, where, _ in deal(sizes, np.arange(start, min(start + CHUNK, len(line)))):
@@ -48,7 +48,7 @@ def _split_groups(sizes: Sequence[int], key: int, strata: Codes, groups: Codes) 
     return parts
 
 
-def _fill_empty_parts(parts: Codes, count: int, smallest: Ints) -> None:
+def _fill_empty_parts(parts: Codes, count: int, smallest: Codes) -> None:
     held = np.bincount(parts, minlength=count)
     for group in smallest:
         if held.min() == 0 and held[parts[group]] > 1:

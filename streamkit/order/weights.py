@@ -1,12 +1,13 @@
 """Weights as whole counts: how often each sample comes in each epoch."""
 
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamkit.order.hashing import GOLDEN, Ints, hash_of
-from streamkit.order.strata import Codes, shuffled_within
+from streamkit.order.strata import Codes, chunks_of, shuffled_within
 
 Floats = NDArray[np.float64]
 
@@ -23,8 +24,18 @@ class SampleWeights(NamedTuple):
 
     @property
     def total(self) -> float:
-        # Unlike `sum`, this adds in the same order on every machine.
-        return float(np.cumsum(self.values)[-1]) if len(self.values) else 0.0
+        return _total(self.values[chunk] for chunk in chunks_of(len(self.values)))
+
+
+def _running_sums(chunks: Iterable[Floats]) -> Iterator[Floats]:
+    """Each begins with the sum before its chunk. Unlike `sum`, it adds in one order on every machine."""
+    sums = np.zeros(1)
+    for values in chunks:
+        yield (sums := np.cumsum(np.concatenate([sums[-1:], values])))
+
+
+def _total(chunks: Iterable[Floats]) -> float:
+    return max((float(sums[-1]) for sums in _running_sums(chunks)), default=0.0)
 
 
 class WeightedDraw:
@@ -42,19 +53,18 @@ class WeightedDraw:
         self._places = min(max(50 - total.bit_length(), 0), 32)
         values, classes = weights
         line = shuffled_within(values.astype(np.float32).view(np.uint32) if classes is None else classes, key)
-        exact = values[line]
-        np.cumsum(exact, out=exact)
-        exact /= exact[-1]
-        exact *= total << self._places
-        ends = np.rint(exact, out=exact).astype(np.int64)
-        del exact
-        self._lengths, self._phases = np.empty(len(line), np.int64), np.zeros(len(line), np.uint32)
-        self._lengths[line[0]], self._lengths[line[1:]] = ends[0], np.diff(ends)
-        self._phases[line[1:]] = ends[:-1].astype(np.uint32)
+        pieces = [line[chunk] for chunk in chunks_of(len(line))]
+        whole = _total(values[samples] for samples in pieces)
+        self._lengths, self._phases = np.empty(len(line), np.int64), np.empty(len(line), np.uint32)
+        for samples, sums in zip(pieces, _running_sums(values[each] for each in pieces), strict=True):
+            edges = np.rint(sums / whole * (total << self._places)).astype(np.int64)
+            self._lengths[samples], self._phases[samples] = np.diff(edges), edges[:-1].astype(np.uint32)
 
     def running_counts(self, epoch: int) -> Codes:
         """For each sample, the draws that fall on it or on one stored before it."""
         slide = (hash_of(self._key, 0) + epoch * GOLDEN) % (1 << 64) >> 64 - self._places
-        counts = self._lengths + ((self._phases + np.uint32(slide)) & np.uint32((1 << self._places) - 1))
-        counts >>= self._places
-        return np.cumsum(counts, out=counts).astype(self._dtype)
+        counts = np.empty(len(self._lengths), self._dtype)
+        for chunk in chunks_of(len(counts)):
+            phases = (self._phases[chunk] + np.uint32(slide)) & np.uint32((1 << self._places) - 1)
+            counts[chunk] = (self._lengths[chunk] + phases) >> self._places
+        return np.cumsum(counts, out=counts)

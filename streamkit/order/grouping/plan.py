@@ -83,7 +83,8 @@ class GroupedPlan(BatchPlan):
 
     def positions_of(self, step: int) -> Ints:
         stretch, step = self._locate(step)
-        return stretch.positions[stretch.steps == step]
+        positions: Ints = stretch.positions[stretch.steps == step]
+        return positions
 
     def _to_come(self, number: int, ranks: range, keep: bool) -> tuple[Stretch, Ints]:
         """A stretch, and the places in it of what those ranks have yet to take."""
@@ -112,8 +113,7 @@ class GroupedPlan(BatchPlan):
                 yield Step(stretch.positions[own], samples, seeds[own], end, repeats, variants)
 
     def times(self, step: Step) -> Ints:
-        times: Ints = np.arange(step.end - len(step.samples), step.end).clip(self.start)
-        return times
+        return np.maximum(np.arange(step.end - len(step.samples), step.end), self.start)
 
     def visits(self, all_lanes: bool = False) -> Visits:
         """A shard is needed throughout each stretch that has any of its samples."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from streamkit.errors import ConfigError
+from streamkit.order.strata import counts_of, narrowest
 from streamkit.order.weights import Floats, SampleWeights
 from streamkit.read.dataset.columns import (
     ColumnLike,
@@ -79,9 +80,13 @@ def balanced(view: Description, column: ColumnLike, epoch_size: int | str | None
     classes = codes_of(values_of(view, column, "balanced"))
     if view.has_stream_weights:  # the streams' shares are settled, so each is balanced by itself
         classes = within_streams(view, classes)
-    before = _weights_so_far(view).values
-    totals = np.bincount(classes, before)
-    weights = SampleWeights(before / np.where(totals, totals, 1)[classes], classes)
+    classes = narrowest(classes)
+    if any(stream.sample_weights for stream in view.streams):
+        before = _weights_so_far(view).values
+        totals = np.bincount(classes, before)
+        weights = SampleWeights(before / np.where(totals, totals, 1)[classes], classes)
+    else:
+        weights = SampleWeights((1 / counts_of(classes).clip(1))[classes], classes)
     return view.reweighted(weights, epoch_size, f"balanced({shown(column)})")
 
 

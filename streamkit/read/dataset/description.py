@@ -22,6 +22,7 @@ from streamkit.mds.kinds import parse_kinds
 from streamkit.mds.meaning import Meaning, check_renumbering, meaning_of
 from streamkit.order.hashing import Ints
 from streamkit.order.sequence import Order, Part
+from streamkit.order.strata import chunks_of
 from streamkit.order.weights import SampleWeights
 from streamkit.read.dataset.options import DatasetOptions
 from streamkit.read.dataset.shares import Weight, samples_per_epoch
@@ -89,7 +90,10 @@ def _fingerprint(text: str, parts: Sequence[Part]) -> str:
     arrays: list[tuple[Any, str]] = [(part.chosen, "<i8") for part in parts]
     for values, classes in (part.weights for part in parts if part.weights):
         arrays += [(values, "<f8"), (classes, "<u4")]
-    chosen = (array.astype(dtype).tobytes() for array, dtype in arrays if array is not None)
+    present = [(array, dtype) for array, dtype in arrays if array is not None]
+    chosen = (
+        array[rows].astype(dtype).tobytes() for array, dtype in present for rows in chunks_of(len(array))
+    )
     return digest(OWN_HASH, chain([text.encode()], chosen))
 
 

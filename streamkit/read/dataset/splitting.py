@@ -17,8 +17,8 @@ from streamkit.order.arrivals import Arrivals, Line, firsts_of, joined, split_ov
 from streamkit.order.hashing import Hashes, Ints
 from streamkit.order.mixing import apportion
 from streamkit.order.splitting import split
-from streamkit.order.strata import Codes
-from streamkit.read.dataset.catalog import stored_catalog
+from streamkit.order.strata import Codes, narrowest
+from streamkit.read.dataset.catalog import catalog_columns, rows_by_shard
 from streamkit.read.dataset.columns import ColumnLike, coded, shown, values_of, within_streams
 from streamkit.read.dataset.description import Description
 from streamkit.read.dataset.former import Former, Unknowable
@@ -61,7 +61,7 @@ def split_parts(
             {},
         )
     del line, classes
-    if 0 in (sizes := np.bincount(parts, minlength=len(lengths)).tolist()):
+    if 0 in (sizes := [int(np.count_nonzero(parts == part)) for part in range(len(lengths))]):
         raise ConfigError(
             f"A fraction of {lengths[sizes.index(0)]} of {view.size:,} sample(s) is an empty part. Raise it."
         )
@@ -105,7 +105,7 @@ def _codes(
     is_group = argument == "group"
     codes, values = coded(values_of(view, given, argument, may_be_missing=not is_group))
     if not _count(formers):
-        return codes
+        return codes if is_group else narrowest(codes)
     from streamkit.catalog.keys import hash_values
 
     call = f"{argument}={shown(given)}"
@@ -123,7 +123,7 @@ def _key_codes(view: Description, formers: dict[int, Former], by_key: bool) -> C
     live, former = [], []
     for number, stream in enumerate(view.streams):
         keys = _stored_keys(view, number) if by_key else None
-        if keys is None and stream.chosen is None and len(view.streams) == 1 and not formers:
+        if stream.chosen is None and len(view.streams) == 1 and not formers and not _may_repeat(keys):
             return None
         stored = np.arange(stream.part.size) if stream.chosen is None else stream.chosen
         arrivals = formers[number].ledger.arrivals(stored) if number in formers else stored
@@ -142,14 +142,22 @@ def _key_codes(view: Description, formers: dict[int, Former], by_key: bool) -> C
     return np.concatenate([view.listed(codes[: view.size]), codes[view.size :]])
 
 
+def _may_repeat(keys: Hashes | None) -> bool:
+    """A quick look, which needs little memory."""
+    if keys is None:
+        return False
+    ordered = np.sort(keys)
+    return bool((ordered[1:] == ordered[:-1]).any())
+
+
 def _stored_keys(view: Description, stream: int) -> Hashes | None:
     if "key" not in view.streams[stream].origin.index.joined.schema.names:
         return None
     from streamkit.catalog.keys import hash_values
 
     with suppress(ConfigError):  # it has no catalog
-        table = stored_catalog(view, stream, ["key"])
-        return hash_values(table["key"]) if table.num_columns else None
+        if "key" in catalog_columns(view)[stream]:
+            return np.concatenate([hash_values(rows["key"]) for rows in rows_by_shard(view, stream, ["key"])])
     return None
 
 

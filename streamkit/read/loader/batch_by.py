@@ -13,6 +13,7 @@ import numpy as np
 from streamkit.errors import ConfigError
 from streamkit.order.grouping.rules import Buckets, Budget, OneValue, Rule, Runs, Sorted, Values
 from streamkit.order.hashing import Ints
+from streamkit.order.strata import narrowest
 from streamkit.read.dataset.catalog import catalog_columns, catalog_of
 from streamkit.read.dataset.columns import ColumnLike, codes_of, shown, values_of
 from streamkit.read.dataset.description import Description
@@ -148,7 +149,7 @@ class ByValue(BatchBy):
 
     def rule(self, view: Description, batch_size: int) -> Rule:
         codes = codes_of(values_of(view, self.column, "ByValue"))
-        values, name = view.by_number(_compact(codes)), f"ByValue({shown(self.column)}, each={self.each})"
+        values, name = view.by_number(narrowest(codes)), f"ByValue({shown(self.column)}, each={self.each})"
         if self.each is None:
             return OneValue(name, values)
         if batch_size % self.each:
@@ -156,10 +157,6 @@ class ByValue(BatchBy):
                 f"A batch of {batch_size} cannot be made of runs of {self.each}. Give a multiple."
             )
         return Runs(name, values, int(self.each))
-
-
-def _compact(numbers: Values) -> Values:
-    return numbers.astype(np.min_scalar_type(numbers.max())) if numbers.dtype.kind in "iu" else numbers
 
 
 def _sizes(view: Description, column: ColumnLike, argument: str) -> Values:
@@ -177,7 +174,7 @@ def _sizes(view: Description, column: ColumnLike, argument: str) -> Values:
             f"`{argument}` needs a size above 0 for every sample, but {len(lacking):,} have none in "
             f"{shown(column)}, such as {_named(view, lacking[0])}. Leave them out with `filter`."
         )
-    return _compact(sizes)
+    return narrowest(sizes) if sizes.dtype.kind in "iu" else sizes
 
 
 def _named(view: Description, row: int) -> str:
