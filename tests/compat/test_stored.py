@@ -75,6 +75,15 @@ def test_a_subsets_state_resumes_in_the_pinned_order(name):
     assert epoch(loader) == saved["epochs"][1] or name == "of a mixture"
 
 
+def test_a_state_of_many_streams_finishes_its_pass_with_a_whole_window_for_each():
+    saved = json.loads((STORED.parent / "v0_2_many_streams.json").read_text())
+    streams = [sk.Stream(STORED / name) for name in ("plain", "compressed") * 4]
+    dataset = sk.StreamingDataset(streams=streams, shuffle=True, shuffle_window=4, columns=["n"])
+    assert epoch(sk.StreamingDataLoader(dataset, 8))[2:] != saved["rest_of_epoch"]
+    (loader := sk.StreamingDataLoader(dataset, 8)).load_state_dict(saved["state"])
+    assert epoch(loader) == saved["rest_of_epoch"]
+
+
 def test_a_mixtures_state_goes_on_with_its_unfinished_passes():
     """An epoch takes 14 of the first stream's 24 samples, of which the state had had 3."""
     saved, loader = json.loads((STORED / "mixture-state.json").read_text()), contents.loader("mixture")
