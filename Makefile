@@ -40,7 +40,7 @@ bench-tfrecords: $(VENV)-frameworks/.frameworks
 	$(VENV)-frameworks/bin/python -m benchmarks tfrecords --no-peers $(ARGS)
 
 bench-parquet-epoch: $(VENV)-frameworks/.frameworks
-	$(VENV)-frameworks/bin/python -m benchmarks parquet_epoch --no-peers $(ARGS)
+	$(VENV)-frameworks/bin/python -m benchmarks parquet_epoch parquet_in_place --no-peers $(ARGS)
 
 bench-tokenising: $(VENV)-frameworks/.frameworks
 	$(VENV)-frameworks/bin/python -m benchmarks tokenising --no-peers $(ARGS)

@@ -27,6 +27,7 @@ MEASURES = (
     "views",
     "conversion",
     "parquet",
+    "parquet_in_place",
     "catalog",
     "changes",
     "scan",

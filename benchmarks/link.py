@@ -1,5 +1,6 @@
-"""A folder behind a slow link: HTTP on loopback, which also passes for S3 to a reader."""
+"""A folder behind a slow link: HTTP on loopback, which also passes for S3 and for the Hub to a reader."""
 
+import json
 import multiprocessing
 import re
 import threading
@@ -26,7 +27,11 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self, body: bool = True) -> None:
         link = self.server
         time.sleep(DELAY * link.slow.value)
-        path = link.folder / self.path.partition("?")[0].lstrip("/")
+        name = re.sub(r"^/datasets/benchmark/([^/]+)/resolve/main", r"\1", self.path.partition("?")[0])
+        if listed := re.fullmatch(r"/api/datasets/benchmark/([^/]+)/tree/main", name):
+            self._list(link.folder / listed[1])
+            return
+        path = link.folder / name.lstrip("/")
         size = path.stat().st_size if path.is_file() else 0
         span = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")) if size else None
         start, end = (int(span[1]), min(int(span[2] or size) + 1, size)) if span else (0, size)
@@ -43,6 +48,15 @@ class _Handler(BaseHTTPRequestHandler):
                 for at in range(start, end, _PIECE):
                     link.wait_for_turn(min(_PIECE, end - at))
                     self.connection.sendfile(file, at, min(_PIECE, end - at))
+
+    def _list(self, folder: Path) -> None:
+        sizes = {path.name: path.stat().st_size for path in folder.iterdir()}
+        files = [{"type": "file", "path": name, "size": n, "oid": str(n)} for name, n in sizes.items()]
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(body := json.dumps(files).encode())))
+        self.end_headers()
+        self.wfile.write(body)
 
 
 class Link(ThreadingHTTPServer):

@@ -55,17 +55,17 @@ class OpenShard:
 
     __slots__ = ("__weakref__", "_map", "checksums", "fd", "fingerprint", "nulls", "offsets", "root")
 
-    def __init__(self, path: os.PathLike[str], info: ShardInfo, trailer: bool) -> None:
+    def __init__(self, path: os.PathLike[str], info: ShardInfo, trailer: int = 0) -> None:
         self.fd = system.open_file(path)
         self.fingerprint = self._fingerprint()
-        size = info.raw.size + trailer * trailer_size(info)
+        size = info.raw.size + trailer
         if self.fingerprint.size != size:
             raise ValueError(f"it has {self.fingerprint.size} bytes, not {size}")
         header = read_header(info, partial(read_exactly, self.fd))
         self.offsets, self.checksums, self.nulls = header.offsets, header.checksums, header.nulls
         self.root = header.root
         self._map: weakref.ref[mmap.mmap] | None = None
-        if size > info.raw.size:
+        if trailer and not info.header_hash:
             self.checksums = np.frombuffer(read_exactly(self.fd, info.raw.size, size), np.uint64).data
 
     def __del__(self, close: Any = os.close) -> None:  # `os` may be gone when the interpreter exits

@@ -11,6 +11,7 @@ import logging
 import math
 import os
 import re
+import shutil
 import tempfile
 import time
 import uuid
@@ -69,6 +70,11 @@ def extract_of(name: str) -> str:
     return f"{name[:16]}-0"
 
 
+def estimated(key: str, size: int) -> str:
+    """The name of a shard whose size is not known until it is made. It is then charged as it is."""
+    return f"{key}-0{size}"
+
+
 def _is_extract(name: str) -> bool:
     return name.endswith("-0")
 
@@ -105,6 +111,8 @@ class CacheFolder:
 
     #: The label on a file that names its dataset, only for `streamkit cache list`.
     SOURCE = "streamkit.source"
+    #: The subfolder for what is known of Parquet files. It does not count against the limit.
+    NOTES = "parquet"
 
     def __init__(self, local: Location | None = None, limit: int | None = None) -> None:
         base = local or os.environ.get("STREAMKIT_CACHE") or _default_base()
@@ -165,7 +173,14 @@ class CacheFolder:
 
     def _charge(self, names: Iterable[str]) -> int:
         """What these count against the limit."""
-        return sum(size_of(name) or self._extract_size(name) for name in names)
+        return sum(self._size(name) if name[17] == "0" else size_of(name) for name in names)
+
+    def _size(self, name: str) -> int:
+        if _is_extract(name):
+            return self._extract_size(name)
+        with suppress(OSError):
+            return self.file(name).stat().st_size
+        return max(size_of(name), self._extract_size(name))
 
     def _extract_size(self, name: str) -> int:
         """What it holds; or what it will hold, which its claim says."""
@@ -185,19 +200,31 @@ class CacheFolder:
     def within_quota(self, fill: Callable[[], T]) -> T:
         """`fill` the cache. A disk quota shows only once it is passed, and then becomes the cache's limit."""
         while True:
+            began_under = self._quota
             try:
                 return fill()
             except OSError as error:
-                held = self._charge(self._list()["shard"]) if error.errno == errno.EDQUOT else 0
-                if not held:
+                if error.errno != errno.EDQUOT:
+                    raise
+                if self._quota < began_under:  # all the downloads that were under way meet it at once
+                    continue
+                if not (held := self._disk_use()):
                     raise
             is_news = self._quota == math.inf
             # The rest is left for the user's checkpoints.
-            self._quota = _SHARE_OF_QUOTA * min(held, self._quota)
+            self._quota = min(self._quota, _SHARE_OF_QUOTA * min(held, began_under))
             if is_news:
                 log.warning(
                     "The cache %s has met a disk quota, and keeps to %s.", self.path, format_size(self._quota)
                 )
+
+    def _disk_use(self) -> int:
+        files, total = self._list(), 0
+        for kind in ("shard", "part"):
+            for name in files[kind]:
+                with suppress(OSError):
+                    total += system.disk_use(self.file(name, kind))
+        return total
 
     @contextmanager
     def claim(
@@ -355,6 +382,7 @@ class CacheFolder:
         with self._locked():
             before, files = self.used(), self._sweep()
         self._evict(files["shard"] | files["part"])
+        shutil.rmtree(self.path / self.NOTES, ignore_errors=True)
         with self._locked() as lock:
             os.ftruncate(lock, 0)
             return max(before - self.used(), 0)
@@ -467,7 +495,7 @@ class CacheFolder:
             is_precious = kept[place] or spared[place]
             if freed >= excess + spare * (not is_precious):
                 break
-            if kept[place] and (not needed or self._is_downloading(files)):
+            if (is_precious and not needed) or (kept[place] and self._is_downloading(files)):
                 break
             victims.append(names[place])
             freed += sizes[place]

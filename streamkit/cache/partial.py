@@ -13,7 +13,7 @@ from xxhash import xxh3_64_intdigest
 
 from streamkit import system
 from streamkit.cache.files import read_exactly
-from streamkit.mds.shard import Header, ShardInfo, read_header
+from streamkit.mds.shard import Header, ShardInfo, header_size, read_header
 from streamkit.order.hashing import Ints
 from streamkit.stores import Store
 from streamkit.stores.transfer.request import Span
@@ -109,3 +109,8 @@ def is_worth_ranges(info: ShardInfo, rows: Ints) -> bool:
     """Whether these rows of a shard, which rise, cost less by range than the whole shard does."""
     share = len(rows) / info.samples
     return share < WHOLE_FROM and share * info.raw.size + range_requests(rows) * REQUEST_COST < info.raw.size
+
+
+def extract_size(info: ShardInfo, rows: int) -> int:
+    """About what so many rows take on a disk, with room for samples of twice the mean size."""
+    return min(header_size(info) + 2 * rows * (info.raw.size // info.samples + 4 * KB), info.raw.size)

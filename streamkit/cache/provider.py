@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import count
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
@@ -46,6 +47,11 @@ def _after_fork() -> None:
 system.at_fork(after_in_child=_after_fork)
 
 
+def unpacking() -> threading.Semaphore:
+    """Hold it while a whole shard is in RAM."""
+    return _unpacking
+
+
 def _is_hashed(info: ShardInfo) -> bool:
     return best_hash(info.raw.hashes) is not None
 
@@ -63,6 +69,9 @@ class Origin:
     They are verified against the index that it opened. With `in_place`, files are read where they lie if
     they can be.
     """
+
+    #: A catalog that is not a file beside the shards.
+    own_catalog: Any = None
 
     def __init__(self, stores: Sequence[Store], in_place: bool, version: int | None = None) -> None:
         self.stores, newest = _agreeing(stores)
@@ -87,6 +96,26 @@ class Origin:
     def recognisable(self) -> bool:
         """Whether a later run can tell that the shards are still the same."""
         return all(self._versions.values())
+
+    @property
+    def has_keys(self) -> bool:
+        return "key" in self.index.joined.schema.names
+
+    @property
+    def smaller_shards(self) -> str:
+        """The advice for a cache that is too small."""
+        return "write the dataset with smaller shards"
+
+    def with_columns(self, wanted: Sequence[Any] | None) -> "Origin":
+        """One whose shards have at least these columns, or all."""
+        return self
+
+    def describe(self, shard: int, row: int) -> str:
+        return f"row {row} of {self.stores[0].url_of(self.index.shards[shard].stored.name)}"
+
+    def open_cached(self, shard: int, path: Path) -> OpenShard:
+        """Raises ValueError if the file is damaged."""
+        return OpenShard(path, self.index.shards[shard], trailer_size(self.index.shards[shard]))
 
     def of(self, layer: Index) -> "Origin":
         """The origin of one of the dataset's layers: itself, or an added column's files."""
@@ -143,7 +172,7 @@ class Origin:
         assert self._folder is not None
         info = self.index.shards[shard]
         try:
-            file = OpenShard(self._folder / info.raw.name, info, trailer=False)
+            file = OpenShard(self._folder / info.raw.name, info)
         except OSError as error:
             kind = NotFoundError if isinstance(error, FileNotFoundError) else StoreError
             raise kind(self._unreadable(self.stores[0], info.raw.name, error.strerror)) from None
@@ -211,11 +240,14 @@ class Origin:
 
         return with_retries(self.stores, attempt)
 
-    def download(self, shard: int, file: FileTarget, due: float, thorough: bool) -> int:
+    def download(
+        self, shard: int, file: FileTarget, due: float, thorough: bool, make_room: Callable[[int], None]
+    ) -> int:
         """Put the shard in `file`, verified and unpacked, from the first mirror that has it whole.
 
         Sound samples that `file` already holds are not fetched again. Gives the bytes that were fetched.
         Samples that have checksums are checked as they are read, so only a `thorough` one hashes them now.
+        `make_room` is told the size of a shard that the index could only estimate.
         """
         info, size = self.index.shards[shard], self.index.shards[shard].stored.size
         present = sound_spans(info, file.fd)
@@ -269,7 +301,7 @@ def _request_range(
 def _verify_and_unpack(info: ShardInfo, fd: int, thorough: bool) -> None:
     size = os.fstat(fd).st_size
     if info.zipped:
-        with _unpacking:
+        with unpacking():
             cancellation().check()
             data = info.unpack(read_exactly(fd, 0, size))
             os.ftruncate(fd, 0)

@@ -92,8 +92,8 @@ class ShardReader:
 
     def describe(self, sample: int) -> str:
         (shard,), (row,) = self.locate(np.array([sample]))
-        store = self.origins[self.streams[shard]].stores[0]
-        return f"row {row} of {store.url_of(self.infos[shard].stored.name)}"
+        stream = int(self.streams[shard])
+        return self.origins[stream].describe(int(shard - np.searchsorted(self.streams, stream)), int(row))
 
     def link(self) -> LinkReport:
         """How the connections have lately done, to the busiest of the servers that shards come from."""

@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -16,7 +16,7 @@ from streamkit import system
 from streamkit.cache.files import OpenFiles, OpenShard, held_open, read_exactly
 from streamkit.cache.folder import CacheFolder, extract_of, size_of
 from streamkit.cache.gather import PackedSamples, gather
-from streamkit.cache.partial import Head, has_ranges, opened
+from streamkit.cache.partial import Head, has_ranges, opened, sound_spans
 from streamkit.cache.provider import Origin, RangesFailed
 from streamkit.errors import StreamkitError
 from streamkit.mds.shard import header_size
@@ -46,6 +46,10 @@ class Fetch(NamedTuple):
     on_room: Callable[[], None] = lambda: None
 
 
+class _Outgrown(ValueError):
+    """A shard is larger than its estimate, and the cache has no room for the rest just now."""
+
+
 class ShardFiles:
     """The files of some origins, numbered in order. Each is read in place or through the cache.
 
@@ -70,6 +74,7 @@ class ShardFiles:
         self.counts: Counter[str] = Counter(bytes_fetched=0, cache_hits=0, cache_misses=0)
         self._open = OpenFiles()
         self._heads: dict[int, Head] = {}
+        self._outgrown: dict[int, int] = {}  # the true sizes of such files
         #: False for a reader that needs all of a file to find its way in it.
         self.by_range = True
         cache.adopt(filter(None, self.names))
@@ -121,23 +126,46 @@ class ShardFiles:
                     raise
 
     def _fetch_whole(self, request: Fetch) -> bool:
-        if not self.is_local(request.file):
-            with self.cache.claim(self.names[request.file], request.needed, request.on_room) as claimed:
+        file = request.file
+        while not self.is_local(file):
+            room = self._outgrown.get(file, 0)
+            with (
+                suppress(_Outgrown),
+                self.cache.claim(self.names[file], request.needed, request.on_room, room) as claimed,
+            ):
                 if not claimed:
                     return False
-                if not self.is_local(request.file):
-                    self._download(request.file, request.due)
-                    return True
+                if self.is_local(file):
+                    break
+                self._download(file, request.due)
+                return True
         self.counts["cache_hits"] += 1
         return True
 
     def _download(self, file: int, due: float = 0, thorough: bool = False) -> None:
         origin, number = self.origin(file)
-        with FileTarget(self.cache.file(self.names[file], "part")) as target:
-            fetched = origin.download(number, target, due, thorough)
+
+        def make_room(size: int) -> None:
+            name = self.names[file]
+            if (growth := size - self._outgrown.get(file, size_of(name))) > 0:
+                self._outgrown[file] = size
+                # It must not wait for room while it holds a claim.
+                if not more.enter_context(self.cache.claim(extract_of(name), False, growth=growth)):
+                    raise _Outgrown
+
+        with FileTarget(self.cache.file(self.names[file], "part")) as target, ExitStack() as more:
+            self._take_over_extract(file, target)
+            fetched = origin.download(number, target, due, thorough, make_room)
             self.counts["bytes_fetched"] += fetched
             self.counts["cache_misses"] += 1
             self.cache.admit(self.names[file], target.fd, origin.url)
+
+    def _take_over_extract(self, file: int, target: FileTarget) -> None:
+        """Copy what an extract holds, so that the download leaves it out."""
+        with opened(self.cache.file(extract_of(self.names[file]), "part")) as extract, suppress(ValueError):
+            for span in [] if extract is None else sound_spans(self.infos[file], extract):
+                assert extract is not None
+                target.write(span[0], read_exactly(extract, *span))
 
     def _fetch_extract(self, request: Fetch, rows: list[int]) -> bool:
         info, name = self.infos[request.file], extract_of(self.names[request.file])
@@ -178,7 +206,7 @@ class ShardFiles:
         with self.cache.explained(), tempfile.TemporaryDirectory(prefix="streamkit-") as folder:
             with FileTarget(path := Path(folder, "shard")) as target:
                 self._fill(file, [row], target, 0)
-            return read(self._checked(file, OpenShard(path, self.infos[file], trailer=False)))
+            return read(self._checked(file, OpenShard(path, self.infos[file])))
 
     def _fill(self, file: int, rows: list[int], target: FileTarget, due: float) -> None:
         """Give a partial file its header and these rows: from the whole file if that is here."""
@@ -227,8 +255,9 @@ class ShardFiles:
     def _open_cached(self, file: int, path: Path) -> OpenShard:
         if path.suffix == ".part" and not self.infos[file].header_hash:
             raise ValueError("it is not verified yet")
+        origin, number = self.origin(file)
         with cancellation().awaited():
-            shard = OpenShard(path, self.infos[file], trailer=True)
+            shard = origin.open_cached(number, path)
         return self._open.put(file, self._checked(file, shard))
 
     def _checked(self, file: int, shard: OpenShard) -> OpenShard:
@@ -273,7 +302,7 @@ class ShardFiles:
     def _use_pinned(self, file: int, read: Callable[[OpenShard], T]) -> T:
         # The claim lasts until the read is done, so jobs that compete for room still make progress.
         name = self.names[file]
-        with self.cache.claim(name):
+        with self.cache.claim(name, growth=self._outgrown.get(file, 0)):
             try:
                 return read(self._open_cached(file, self.cache.file(name)))
             except (ValueError, OSError):

@@ -7,6 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from streamkit.cache import leases
+from streamkit.cache.partial import extract_size, is_worth_ranges
+from streamkit.cache.provider import Origin
 from streamkit.cache.reader import ShardReader
 from streamkit.errors import ConfigError
 from streamkit.order.hashing import Ints
@@ -62,18 +64,37 @@ class CacheDemand(NamedTuple):
         return sum(int(sizes[:count].sum()) for (sizes, _), count in zip(self.streams, counts, strict=True))
 
 
+def room_by_shard(shards: ShardReader, order: Order) -> Ints:
+    """Less than a shard's size, where a view has so few of its samples that they are sure to be extracted."""
+    sizes, files = shards.cached_sizes.copy(), shards.files
+    for stream, (part, lanes) in enumerate(zip(order.parts, order.lanes, strict=True)):
+        for own in (
+            np.flatnonzero(lanes.sizes).tolist() if part.chosen is not None and not part.weights else ()
+        ):
+            shard, count = order.first_shards[stream] + own, int(lanes.sizes[own])
+            layers, scattered = shards.files_of(shard), 2 * np.arange(count)
+            if all(
+                files.has_ranges(file) and is_worth_ranges(files.infos[file], scattered) for file in layers
+            ):
+                sizes[shard] = sum(extract_size(files.infos[file], count) for file in layers)
+    return sizes
+
+
 def check_room(shards: ShardReader, order: Order, demand: CacheDemand | None = None) -> None:
-    demand, cache = demand or CacheDemand.of(shards.cached_sizes, order), shards.cache
+    demand, cache = demand or CacheDemand.of(room_by_shard(shards, order), order), shards.cache
     if not demand.streams:
         return
     with cache.explained():
         # Listing a large cache is slow, and matters only if the disk is nearly full.
         if (capacity := cache.capacity(0)) < demand.least():
             capacity = cache.capacity(cache.used())
-    check_capacity(demand, order, capacity, None if capacity == cache.limit else cache.path)
+    largest = shards.origins[shards.streams[shards.cached_sizes.argmax()]]
+    check_capacity(demand, order, capacity, largest, None if capacity == cache.limit else cache.path)
 
 
-def check_capacity(demand: CacheDemand, order: Order, capacity: int, disk: Path | None = None) -> None:
+def check_capacity(
+    demand: CacheDemand, order: Order, capacity: int, largest: Origin, disk: Path | None = None
+) -> None:
     """`disk` is given if that, and not `cache_limit`, is what sets the capacity."""
     if capacity >= demand.least():
         return
@@ -86,7 +107,7 @@ def check_capacity(demand: CacheDemand, order: Order, capacity: int, disk: Path 
     else:
         problem = f"The disk of {disk} has room for only {format_size(capacity)}"
         remedy = "Free some space, give `local` a larger disk"
-    other = f"set shuffle_window={window}" if window else "write the dataset with smaller shards"
+    other = f"set shuffle_window={window}" if window else largest.smaller_shards
     reason = f"a shuffle window of {order.window} shards" if order.shuffle else "reading in stored order"
     if demand.shared or demand.held:
         reason += " with `batch_by`" if demand.held else " on several ranks of a node"

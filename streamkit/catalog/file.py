@@ -176,6 +176,8 @@ class CatalogFile:
             if (count := self._parquet.metadata.num_rows) != index.samples:
                 raise ValueError(f"it has {count:,} rows for {index.samples:,} samples")
             self.schema: pa.Schema = self._parquet.schema_arrow
+        #: All of its columns, and those that are read unless some are named.
+        self.names = self.usual_names = self.schema.names
 
     @staticmethod
     def fetch(store: Store, index: Index) -> "CatalogFile":

@@ -20,7 +20,7 @@ from streamkit.mds.columns import ColumnType, codec_for
 from streamkit.mds.schema import Schema
 from streamkit.mds.shard import SMALL_SAMPLE, ShardBuilder, inverted
 from streamkit.media.size import image_size
-from streamkit.media.sound import SOUND_STARTS, duration
+from streamkit.media.sound import SOUND_START, duration
 
 LONGEST_TEXT, _LONGEST_KEY = 256, 4096  # bytes
 _RUN = 4096  # samples
@@ -156,7 +156,7 @@ def _images(cells: _Spans, column: ColumnType) -> Arrays:
 
 
 def _sounds(cells: _Spans) -> Arrays:
-    is_sound = [body.startswith(SOUND_STARTS, start, end) for body, start, end in cells.spans()]
+    is_sound = [SOUND_START.match(*span) for span in cells.spans()]
     if is_sound and not any(is_sound):
         return {}
     seconds = np.array([duration(*span) for span in cells.spans()], np.float64)

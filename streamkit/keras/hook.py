@@ -5,7 +5,7 @@ import threading
 from types import FrameType
 from typing import Any
 
-from streamkit.errors import StateError
+from streamkit.errors import ConfigError, StateError
 from streamkit.keras import internals
 from streamkit.order.passes import Position
 from streamkit.read.loader.loader import StreamingDataLoader
@@ -22,6 +22,15 @@ def notice(reader: Any, frames: list[FrameType]) -> Purpose:
     calls = {frame.f_code.co_name: frame for frame in frames}
     fit = calls["fit"].f_locals if "fit" in calls else {}
     is_trained_on = _feeds(reader, fit.get("x"))
+    if (
+        "predict" in calls
+        and getattr(reader, "batch_by", None)
+        and _feeds(reader, calls["predict"].f_locals.get("x"))
+    ):
+        raise ConfigError(
+            "Under `batch_by`, predictions would not come in stored order. Give `predict` a loader without "
+            "it."
+        )
     evaluated = [calls[name].f_locals.get("x") for name in ("evaluate", "predict") if name in calls]
     if any(
         _feeds(reader, data) for data in (*evaluated, None if is_trained_on else fit.get("validation_data"))

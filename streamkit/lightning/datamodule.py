@@ -15,7 +15,7 @@ from streamkit.read.dataset.dataset import StreamingDataset
 from streamkit.read.dataset.options import DatasetOptions
 from streamkit.read.dataset.shares import Weight
 from streamkit.read.dataset.streams import Remote, Stream
-from streamkit.read.loader.batch_by import BatchBy, ByValue
+from streamkit.read.loader.batch_by import BatchBy, ByAspect, ByValue
 from streamkit.read.loader.loader import StreamingDataLoader
 from streamkit.read.loader.world import Placement, World, live_placement
 from streamkit.read.stages.padding import Pad, PadLengths
@@ -253,6 +253,14 @@ class StreamingDataModule(LightningDataModule):
         dataset = self._open(stage, shuffle=False, transform=self._eval_transform)
         size, batch_transform = self._rank_batch_size(dataset), self._batch_transforms.get("eval")
         batch_by = None if isinstance(self._batch_by, ByValue) and self._batch_by.each else self._batch_by
+        if batch_by and stage == "predict":  # results that come in another order would not fit their samples
+            if isinstance(batch_by, ByAspect) or getattr(batch_by, "max_total", None):
+                raise ConfigError(
+                    f"Under {type(batch_by).__name__}, predictions would not come in stored order. Give "
+                    "`predict` the DataModule's `test_dataloader()`, and return each sample's key with its "
+                    "prediction."
+                )
+            batch_by = None
         return _EvaluationLoader(
             dataset, size, batch_by=batch_by, batch_transform=batch_transform, **self._loader_options
         )

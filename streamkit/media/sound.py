@@ -1,20 +1,13 @@
 """A sound file's duration, where its header states it."""
 
 import math
+import re
 import struct
 from contextlib import suppress
 
-#: What such files begin with. An MP3 has a tag, or starts on a frame of layer III.
-SOUND_STARTS = (
-    b"RIFF",
-    b"fLaC",
-    b"OggS",
-    b"ID3",
-    b"\xff\xfb",
-    b"\xff\xfa",
-    b"\xff\xf3",
-    b"\xff\xf2",
-    b"\xff\xe3",
+#: How sound files begin: these, and AIFF, MP4's kin, AMR and AAC. An MP3 has a tag, or starts on a frame.
+SOUND_START = re.compile(
+    rb"RIFF....WAVE|fLaC|OggS|ID3|\xff[\xfb\xfa\xf3\xf2\xe3\xf1\xf9]|FORM....AIF|....ftypM4[AB]|#!AMR", re.S
 )
 _MP3_RATES = (44100, 48000, 32000)
 

@@ -164,7 +164,13 @@ class Order:
             keys = _reversed_bits(np.arange(lanes.count))
             if 0 < place.window < self.window:  # streams with few lanes would all crowd on the first ranks
                 keys += (1 << _TURN_BITS) // lanes.count * stream // len(self.parts)
-            found = _Reading(order, np.cumsum(lanes.sizes) - lanes.sizes, slot_ends, keys, _variant(place))
+            found = _Reading(
+                order,
+                np.cumsum(lanes.sizes) - lanes.sizes,
+                slot_ends,
+                keys,
+                _variant(place) * self.parts[stream].is_packed,
+            )
             self._readings[stream, place] = found
         return found
 
@@ -205,7 +211,7 @@ class Order:
 
     def variants(self, epoch: int, positions: Ints) -> Ints | None:
         """For packed streams: what names the pass that each position falls in."""
-        if not self.parts[0].is_packed:
+        if not any(part.is_packed for part in self.parts):
             return None
         variants = np.empty_like(positions)
         for _, reading, where, _ in self._split(epoch, positions):

@@ -28,6 +28,7 @@ class PlainLoader(NamedTuple):
     batch_size: int
     drop_last: bool
     items: list[Any]  # of that batch, so far
+    collate_fn: Any
 
 
 def fetching_loader() -> PlainLoader | None:
@@ -37,7 +38,9 @@ def fetching_loader() -> PlainLoader | None:
         fetcher = variables["self"]
         if fetcher.auto_collation and hasattr(fetcher, "dataset_iter"):
             size = len(variables["possibly_batched_index"])
-            return PlainLoader(fetcher.dataset, size, fetcher.drop_last, variables["data"])
+            return PlainLoader(
+                fetcher.dataset, size, fetcher.drop_last, variables["data"], fetcher.collate_fn
+            )
     return None
 
 

@@ -1,17 +1,20 @@
 """What the tools share: what else lies beside a URL's datasets, and a progress bar."""
 
 import re
-from collections.abc import Iterable, Iterator
-from typing import Never
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Never
 
-from streamkit.errors import StreamkitError
+from streamkit.errors import NotFoundError, StreamkitError
 from streamkit.mds.index import INDEX_NAME
 from streamkit.mds.shard import ShardInfo, is_own_name
-from streamkit.mds.stored import Datasets
+from streamkit.mds.stored import Datasets, datasets_at
 from streamkit.progress import Bar
-from streamkit.stores import Store
+from streamkit.stores import Location, Options, Store, open_store
 from streamkit.write.commit.journal import FOLDER
 from streamkit.write.commit.transaction import names_in
+
+if TYPE_CHECKING:
+    from streamkit.parquet.origin import ParquetOrigin
 
 _SHARD = re.compile(r"shard\..*\.mds(?:\.\w+)?")
 
@@ -21,6 +24,17 @@ def _names_in(store: Store) -> set[str]:
         return {entry.name for entry in store.entries(recursive=False)}
     except StreamkitError:  # HTTP, or a bucket that may be read but not listed
         return set()
+
+
+def readable_at(url: Location, options: Options) -> tuple[Datasets, Mapping[str, "ParquetOrigin"]]:
+    """By split: the datasets at `url`, and what makes their shards if they are Parquet."""
+    try:
+        return datasets_at(open_store(url, options)), {}
+    except NotFoundError as no_index:
+        from streamkit.parquet.origin import parquet_splits  # pyarrow is slow to import
+
+        origins = parquet_splits(url, options, no_index)
+    return {name: (origin.stores[0], origin.index) for name, origin in origins.items()}, origins
 
 
 def passed_over(store: Store, datasets: Datasets) -> tuple[list[str], list[str]]:

@@ -6,22 +6,24 @@ from typing import Any
 
 from streamkit.mds.index import Index
 from streamkit.mds.meaning import meaning_of
-from streamkit.mds.stored import datasets_at
 from streamkit.stores import Location, Options, Store, open_store
-from streamkit.tools.datasets import passed_over
+from streamkit.tools.datasets import passed_over, readable_at
 from streamkit.tools.statistics import catalog_facts, catalog_lines
 from streamkit.tools.summary import names_by_label
 from streamkit.units import format_size
 from streamkit.write.describe import column_lines, describe_columns
 
-_BOOKKEEPING = ("uploads", "checksums", "first_keys")
+_BOOKKEEPING = ("uploads", "checksums", "class_lists", "first_keys")
 
 
 def info(url: Location, as_json: bool, options: Options) -> None:
     """Print what the indexes and catalogs at `url` say. No shard is read."""
     store = open_store(url, options)
-    datasets = datasets_at(store)
+    datasets, parquet = readable_at(url, options)
     facts = {name: _facts(*dataset) for name, dataset in datasets.items()}
+    for name, origin in parquet.items():
+        listed = f"Parquet, read where it lies. Views can use {', '.join(origin.own_catalog.names)}."
+        facts[name] |= {"url": store.url_of(name), "catalog": {"problem": listed}}
     if as_json:
         totals = {
             name: sum(split[name] for split in facts.values()) for name in ("samples", "shards", "bytes")
@@ -47,7 +49,7 @@ def info(url: Location, as_json: bool, options: Options) -> None:
         if index.added:
             print(f"  Added: {', '.join(index.added)}")
         print(*catalog_lines(own["catalog"], classes), sep="\n")
-    for line in chain(*passed_over(store, datasets)):
+    for line in () if parquet else chain(*passed_over(store, datasets)):
         print(line)
 
 

@@ -16,7 +16,7 @@ from streamkit.cache.partial import has_ranges, range_requests
 from streamkit.cache.provider import Origin
 from streamkit.errors import ConfigError
 from streamkit.mds.shard import FileInfo, ShardInfo, header_size
-from streamkit.mds.stored import datasets_at, shards_at_once
+from streamkit.mds.stored import shards_at_once
 from streamkit.order.plan import BatchPlan
 from streamkit.order.sequence import Order, Part
 from streamkit.read.dataset.dataset import StreamingDataset
@@ -25,9 +25,10 @@ from streamkit.read.runtime import budget
 from streamkit.read.runtime.needs import Needs
 from streamkit.read.stages.batching import BatchProcessor
 from streamkit.read.stages.collate import weigh
-from streamkit.stores import Location, Options, Store, open_store
+from streamkit.stores import Location, Options, Store
 from streamkit.stores.transfer.download import split
 from streamkit.threads import threaded
+from streamkit.tools.datasets import readable_at
 from streamkit.units import format_size, parse_count, parse_size, whole_number
 
 _SAMPLES_WEIGHED = 8
@@ -115,7 +116,7 @@ def forecast(
     raw, local = np.array([sum(file.raw.size for file in shard.files) for shard in shards]), ranks // nodes
     demand = sizing.CacheDemand.of(raw, order).among(local, plans[0])
     capacity = cache_limit or demand.whole
-    sizing.check_capacity(demand, order, capacity)
+    sizing.check_capacity(demand, order, capacity, reader.origins[0])
 
     most_ahead = budget.most_ahead(None, whole_number(workers, "workers"))
     allowed = budget.MemoryBudget(
@@ -206,7 +207,7 @@ def plan(
         raise ConfigError(f"There are {len(urls)} URL(s) but {len(weights)} --weight(s). Give one for each.")
     streams = []
     for url, weight in zip_longest(urls, weights):
-        splits = list(datasets_at(open_store(url, options)))
+        splits = list(readable_at(url, options)[0])
         streams.append(Stream(url, split="train" if "train" in splits else splits[0], proportion=weight))
     dataset = StreamingDataset(
         streams=streams, storage_options=options, decode_images="tensor", shuffle_window=1
@@ -268,5 +269,7 @@ def _link_rate(link: str, origin: Origin) -> float:
     store, shards = origin.stores[0], origin.index.shards
     began = time.perf_counter()
     files = takewhile(lambda _: time.perf_counter() < began + _SECONDS_MEASURED, (s.stored for s in shards))
-    sizes = threaded(lambda file: len(store.read(file.name, file.size)), files, shards_at_once(shards))
+    sizes = threaded(
+        lambda file: len(store.read_range(file.name, 0, file.size)), files, shards_at_once(shards)
+    )
     return sum(sizes) / (time.perf_counter() - began)

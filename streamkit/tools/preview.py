@@ -1,6 +1,7 @@
 """A dataset's first samples, as a table and as a picture."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -9,19 +10,26 @@ from streamkit.errors import ConfigError, DataError
 from streamkit.mds.decoder import Decoder
 from streamkit.mds.index import Index
 from streamkit.mds.meaning import meaning_of
-from streamkit.mds.stored import datasets_at, stored_samples
+from streamkit.mds.stored import stored_samples
 from streamkit.media.errors import ImageError
-from streamkit.stores import Location, Options, Store, open_store
+from streamkit.stores import Location, Options, Store
 from streamkit.tools.contact_sheet import contact_sheet
+from streamkit.tools.datasets import readable_at
 from streamkit.tools.summary import names_by_label, summary
 
 
 def preview(url: Location, count: int, png: Path | None, options: Options) -> None:
     """Print the first `count` samples of each split at `url`, and draw their images into `png`."""
-    shown = []
-    for split, (store, index) in datasets_at(open_store(url, options)).items():
-        samples = list(_first_samples(store, index, count))
-        print(f"{store.url}: {len(samples)} of {index.samples:,} samples", *_table(samples), "", sep="\n")
+    shown, (datasets, parquet) = [], readable_at(url, options)
+    for split, (store, index) in datasets.items():
+        read = parquet[split].samples if parquet else partial(stored_samples, store, index.layers)
+        samples = list(_first_samples(store, index, read, count))
+        print(
+            f"{store.url_of(split if parquet else '')}: {len(samples)} of {index.samples:,} samples",
+            *_table(samples),
+            "",
+            sep="\n",
+        )
         shown += [(split, sample) for sample in samples]
     if png:
         sheet = contact_sheet(shown, names_by_label(index.metadata.get("classes")))
@@ -31,7 +39,9 @@ def preview(url: Location, count: int, png: Path | None, options: Options) -> No
         print(f"Wrote {png}.")
 
 
-def _first_samples(store: Store, index: Index, count: int) -> Iterator[dict[str, Any]]:
+def _first_samples(
+    store: Store, index: Index, read: Callable[[int], Iterator[Any]], count: int
+) -> Iterator[dict[str, Any]]:
     """Samples as flat dicts by column. Pickles are never opened."""
     types = {field.name: field.type for field in index.joined.schema.root.walk() if field.type}
     safe = [name for name, kind in types.items() if kind.encoding != "pkl"]
@@ -39,7 +49,7 @@ def _first_samples(store: Store, index: Index, count: int) -> Iterator[dict[str,
     for number, shard in enumerate(index.shards):
         if count <= 0:
             return
-        for row, (parts, nulls) in enumerate(islice(stored_samples(store, index.layers, number), count)):
+        for row, (parts, nulls) in enumerate(islice(read(number), count)):
             try:
                 values = {name: _value(decoder, name, parts[name], nulls) for name in safe}
             except Exception as error:

@@ -20,6 +20,7 @@ from streamkit.order.hashing import Hashes
 from streamkit.progress import say
 from streamkit.sources.base import KeyOrigin, Source, own_key
 from streamkit.sources.files.names import printable
+from streamkit.sources.kinds import known_classes
 from streamkit.stores import Store
 from streamkit.units import format_size
 from streamkit.write.commit.completion import publish_uploads
@@ -33,7 +34,6 @@ from streamkit.write.commit.permission import (
 )
 from streamkit.write.commit.transaction import Mode, OnConflict, Transaction
 from streamkit.write.describe import column_lines
-from streamkit.write.encode.kinds import known_classes
 from streamkit.write.encode.resize import continued, parse_resize
 from streamkit.write.encode.samples import SampleEncoder, SampleMaker
 from streamkit.write.encode.transform import Made, Transform

@@ -23,12 +23,12 @@ from streamkit.mds.meaning import Meaning
 from streamkit.mds.schema import Schema, merge_shapes
 from streamkit.mds.shard import MAX_SHARD_BYTES, ShardBuilder
 from streamkit.progress import Bar
+from streamkit.sources.kinds import Conformer
 from streamkit.stores import Location, Options, open_store
 from streamkit.units import parse_size, whole_number
 from streamkit.write.commit.catalogs import continued_catalog
 from streamkit.write.commit.permission import other_splits
 from streamkit.write.commit.transaction import EMPTY_INDEX, Mode, Transaction, appended
-from streamkit.write.encode.kinds import Conformer
 from streamkit.write.encode.sink import Receipt, ShardSink, layers_of
 
 if TYPE_CHECKING:

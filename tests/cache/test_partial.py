@@ -68,8 +68,23 @@ def test_a_narrow_filter_costs_its_samples_once(server, data, shuffle, workers):
     assert server.shard_bytes == sent
 
 
-def test_validation_stays_cached_while_training_goes_through_the_rest(server, data, tmp_path):
-    limit = size_of(data) * 3 // 10
+def test_a_narrow_view_needs_room_for_its_samples_alone(server, tmp_path):
+    view = every_fiftieth(sk.StreamingDataset(server.url, shuffle=True, local=tmp_path))
+    view = view.with_options(cache_limit="8MB")
+    with watched(tmp_path) as totals:
+        assert sorted(epoch(view)) == list(range(0, COUNT, 50))
+    assert server.shard_bytes <= 1.1 * view.size * SAMPLE and max(totals) <= 8 << 20
+
+
+def test_a_whole_shard_is_completed_from_its_extract(server, data):
+    dataset = opened(server.url)
+    epoch(dataset.filter(lambda row: row["id"] % 32 < 16))
+    assert epoch(dataset) == list(range(COUNT)) and server.shard_bytes <= 1.02 * size_of(data)
+
+
+@pytest.mark.parametrize("share", [0.15, 0.3])
+def test_validation_stays_cached_while_training_goes_through_the_rest(server, data, tmp_path, share):
+    limit = int(size_of(data) * share)
     train, val = opened(server.url, local=tmp_path, cache_limit=limit).random_split([0.99, 0.01])
     costs = []
     with watched(tmp_path) as totals:

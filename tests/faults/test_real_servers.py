@@ -158,6 +158,13 @@ def test_attempts_that_bring_data_do_not_use_up_the_retries(large):
     assert len(proxy.injected) > 8
 
 
+def test_mirrors_that_both_cut_their_replies_are_given_up(large):
+    with http_store(large) as server, proxy_to(server.server_port) as a, proxy_to(server.server_port) as b:
+        a.rule = b.rule = lambda r: "cut" if r.span and r.span[1] - r.span[0] > MB // 4 else None
+        with pytest.raises(sk.StoreError, match="Every mirror failed"):
+            data.stored([a.url, b.url], storage_options={"retries": 1})
+
+
 def test_verify_notices_the_shards_of_an_append_whose_index_was_replaced(tmp_path):
     before = (data.write(tmp_path, range(8)) / "index.json").read_bytes()
     catalogs = {path: path.read_bytes() for path in tmp_path.glob("catalog.*")}

@@ -266,6 +266,8 @@ def check_uneven_batches_resume_from_a_backup():
     with pytest.raises(ZeroDivisionError):
         fitted(after_steps(7, lambda: 1 / 0))
     assert fitted() == unbroken
+    with pytest.raises(Exception, match="a loader without it"):
+        new_model().predict(new_loader(batch_by=sk.ByLength(1 + np.arange(SAMPLES))), verbose=0)
 
 
 def check_the_example_learns_and_resumes():

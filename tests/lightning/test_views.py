@@ -89,3 +89,10 @@ def test_batch_by_trains_evaluates_and_resumes(rows, max_total):
     before, stopped = run(max_steps=5)
     stopped.save_checkpoint("stopped.ckpt")
     assert ids(before) + ids(run("stopped.ckpt")[0]) == ids(seen)
+    data, wanted = stopped.datamodule, members(sk.StreamingDataset(rows, split="test"))
+    if max_total:
+        with pytest.raises(sk.ConfigError, match="test_dataloader"):
+            stopped.predict(Recorder(), data)
+        assert sorted(torch.cat(stopped.predict(Recorder(), data.test_dataloader())).tolist()) == wanted
+    else:
+        assert torch.cat(stopped.predict(Recorder(), data)).tolist() == wanted

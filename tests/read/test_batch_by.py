@@ -294,3 +294,28 @@ def test_an_images_name_stands_for_its_width(photos):
     dataset = sk.StreamingDataset(photos, shuffle=True, columns=["id", "image"])
     batches = ids(sk.StreamingDataLoader(dataset, 4, pad=True, batch_by=sk.ByLength("image")))
     assert np.mean([len({SHAPES[i % 7][0] for i in batch}) == 1 for batch in batches]) > 0.85
+
+
+def test_arrays_of_one_length_and_lengths_at_the_budget(texts, tmp_path):
+    fixed = write_texts(tmp_path, [30] * 80, first=COUNT)
+    for streams in ([fixed], [fixed, texts]):
+        mix = sk.StreamingDataset(streams=list(map(sk.Stream, streams)), shuffle=True, columns=["id"])
+        assert len(flat(ids(sk.StreamingDataLoader(mix, 16, batch_by=sk.ByLength("tokens"))))) == mix.size
+    by = sk.ByLength(np.full(80, 15.6, np.float32), max_total=15.6)
+    assert len(ids(sk.StreamingDataLoader(sk.StreamingDataset(fixed), 4, batch_by=by))) == 80
+
+
+def test_short_epochs_in_stored_order_allow_for_the_longest_samples(texts):
+    dataset = sk.StreamingDataset(texts, epoch_size=600, columns=["id"])
+    loader = sk.StreamingDataLoader(dataset, 32, batch_by=sk.ByLength(np.sort(LENGTHS), max_total=2048))
+    epochs = [ids(loader) for _ in range(10)]
+    assert {*map(len, epochs)} == {len(loader)} and sorted(flat(flat(epochs))) == list(range(COUNT))
+
+
+def test_a_shard_of_other_sounds_leaves_the_durations_and_a_photo_has_none(tmp_path):
+    soundfile = need_module("soundfile")
+    for mode, format in (("create", "WAV"), ("append", "AIFF")):
+        soundfile.write(file := io.BytesIO(), np.zeros(8000), 16_000, format=format)
+        with sk.MDSWriter(tmp_path, mode=mode) as writer:
+            writer.write({"audio": file.getvalue(), "photo": b"RIFF\0\0\0\0WEBPVP8 "})
+    assert sk.StreamingDataset(tmp_path).catalog().to_pydict() == {"audio_duration": [0.5, None]}

@@ -166,3 +166,19 @@ def test_padded_documents_and_fractions_are_refused(tmp_path):
         sk.StreamingDataset(padded).pack("tokens", 8)[0]
     with pytest.raises(sk.SampleError, match="whole numbers in 'tokens'"):
         sk.StreamingDataset(write_documents(tmp_path / "b", [3], form=np.float32)).pack("tokens", 8)[0]
+
+
+def test_chosen_rows_keep_their_documents(documents):
+    rows = sk.StreamingDataset(documents, shuffle=True).pack("tokens", ROW)
+    loader = sk.StreamingDataLoader(rows.subset(range(0, 200, 2)), 8)
+    assert sorted(real(loader)) == sorted(real(loader)) == sorted(real(rows[0:200:2]))
+    with pytest.raises(sk.ConfigError, match=r"Use `dataset\[numbers\]`"):
+        rows.subset(sk.StreamingDataLoader(rows, 8).samples_at(0, epoch=1))
+
+
+def test_no_collation_loses_the_documents_edges(documents):
+    rows = sk.StreamingDataset(documents).pack("tokens", ROW)
+    with pytest.raises(sk.ConfigError, match="Use streamkit.StreamingDataLoader"):
+        next(iter(torch.utils.data.DataLoader(rows, 2)))
+    batch = next(iter(sk.StreamingDataLoader(rows, 2, collate_fn=torch.utils.data.default_collate)))
+    assert batch["use_cache"] is False and batch["cu_seq_lens_q"][-1] == 2 * ROW

@@ -5,6 +5,7 @@ import logging
 import os
 import stat
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -60,17 +61,24 @@ def test_two_appends_where_a_folders_lock_stays_on_its_node(tmp_path, monkeypatc
     assert succeeded and [sample["id"] for sample in sk.StreamingDataset(tmp_path)][8:] == succeeded
 
 
-def test_a_disk_quota_becomes_the_caches_limit(numbers, tmp_path, monkeypatch, caplog):
-    quota, write_at = size_of(numbers(409)) // 2, system.write_at
+@pytest.mark.parametrize("step", [1, 3])
+def test_a_disk_quota_becomes_the_caches_limit(numbers, tmp_path, monkeypatch, caplog, step):
+    """Many downloads meet it at once: of whole shards, or with a `step` of extracts."""
+    data, write_at = numbers(768, 12, 32_768), system.write_at
 
-    def write_within_quota(fd, data, offset):
-        if len(data) > 100 and sum(int(p.stem[17:]) for p in tmp_path.glob("*/*.shard")) > quota:
+    def held():
+        for path in tmp_path.glob("*/*"):
+            with suppress(FileNotFoundError):
+                yield system.disk_use(path)
+
+    def write_within_quota(fd, chunk, offset):
+        if len(chunk) > 100 and sum(held()) + len(chunk) > size_of(data) // 3 // step:
             raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
-        return write_at(fd, data, offset)
+        return write_at(fd, chunk, offset)
 
     monkeypatch.setattr(system, "write_at", write_within_quota)
-    (loader,) = loaders(numbers(409), 1, 8, local=tmp_path, shuffle_window=2)
-    assert [sorted(flat(ids(loader))) for _ in range(2)] == [list(range(409))] * 2
+    loader = sk.StreamingDataLoader(sk.StreamingDataset(data, local=tmp_path).subset(range(0, 768, step)), 8)
+    assert [flat(ids(loader)) for _ in range(2)] == [list(range(0, 768, step))] * 2
     assert "has met a disk quota" in caplog.text
 
 

@@ -123,7 +123,7 @@ class Budget(UnevenRule, Sorted):
 
     def _most(self, lengths: Values, batch_size: int) -> Ints:
         """How many samples of each length fit in a batch."""
-        return np.minimum(self.limit // lengths.astype(np.float64), batch_size).astype(np.int64)
+        return (self.limit // lengths.astype(np.float64)).clip(1, batch_size).astype(np.int64)
 
     def line(self, values: Values, batch_size: int, key: int, is_alone: bool) -> Ints:
         line = super().line(values, batch_size // 8 + 1, key, is_alone)[::-1]

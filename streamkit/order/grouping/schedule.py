@@ -219,8 +219,9 @@ class _Costs(NamedTuple):
     """Of all the samples that a schedule has."""
 
     total: int
-    variance: float  # 0 if the total is exact
+    variance: float  # 0 if no epoch has more than the total
     waste: int
+    is_exact: bool = True
 
 
 class UnevenSchedule(Schedule):
@@ -246,7 +247,7 @@ class UnevenSchedule(Schedule):
     def _count_steps(self, left: int) -> int:
         costs, ranks, count = self._costs, self.cut.ranks, len(self.edges) - 1
         bound = (_with_margin(costs.total, costs.variance) // ranks + count * self._waste) // FULL
-        if count == 1 and not costs.variance:
+        if count == 1 and costs.is_exact:
             values = self.rule.values[self._samples(self.cut.origin, self.order.total)[1]]
             needed = -(-len(self._batches(0, values)[1]) // ranks)
             return needed if ranks == 1 else max(min(bound, left // ranks), needed)
@@ -266,14 +267,24 @@ class UnevenSchedule(Schedule):
         order, total, variance, is_exact = self.order, 0, 0.0, True
         for stream, (part, count) in enumerate(zip(self._parts, order.counts, strict=True)):
             if count:
-                own, spread = self._stream_costs(part, self._values_of(stream))
-                total, variance = total + -(-own * count // part.size), variance + spread * count
-                is_in_a_pass = order.passes.place(stream, self.epoch).left % part.size
-                is_exact &= not (count % part.size or is_in_a_pass or part.weights)
+                values, place = self._values_of(stream), order.passes.place(stream, self.epoch)
+                own, spread = self._stream_costs(part, values)
+                is_exact &= not (count % part.size or place.left % part.size or part.weights)
+                if place.window or part.weights:
+                    total, variance = total + -(-own * count // part.size), variance + spread * count
+                else:
+                    total += own * (count // part.size) + self._costliest_run(values, count % part.size)
         waste = self.rule.waste(self._all_values(), self.cut.batch_size)
         if self.cut.origin:
             return _Costs(self._cost_of(self.cut.origin, order.total), 0, waste)
-        return _Costs(total, 0 if is_exact else float(f"{variance + 1:.2g}"), waste)
+        return _Costs(total, 0 if is_exact else float(f"{variance:.2g}"), waste, is_exact)
+
+    def _costliest_run(self, values: Values, count: int) -> int:
+        """Of so many samples in stored order, where chance evens nothing out."""
+        if not count:
+            return 0
+        sums = np.cumsum(self.rule.costs(np.concatenate([values, values[:count]]), self.cut.batch_size))
+        return int((sums[count:] - sums[:-count]).max())
 
     def _stream_costs(self, part: Part, values: Values) -> tuple[int, float]:
         """The cost of a pass, and the variance that each sample adds to the cost of a part of one."""

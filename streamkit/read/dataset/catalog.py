@@ -29,7 +29,7 @@ def catalog_columns(description: Description) -> list[list[Any]]:
     names = []
     for stream, spec in enumerate(description.processor.specs):
         with _opened(description, stream) as catalog:
-            names.append([*catalog.schema.names, *spec.constants])
+            names.append([*catalog.names, *spec.constants])
     return names
 
 
@@ -49,13 +49,24 @@ def stream_catalogs(description: Description, columns: Collection[str] | None = 
 def stored_catalog(description: Description, stream: int, columns: Collection[str] | None) -> pa.Table:
     """The rows of all of a stream's stored samples."""
     with _opened(description, stream) as catalog:
-        return catalog.read([name for name in catalog.schema.names if columns is None or name in columns])
+        wanted = catalog.usual_names if columns is None else columns
+        table = catalog.read([name for name in catalog.names if name in wanted])
+    for name, length in constant_lengths(description, stream).items():
+        if name in wanted and name not in table.column_names:
+            table = table.append_column(name, [np.full(len(table), length)])
+    return table
+
+
+def constant_lengths(description: Description, stream: int) -> dict[str, int]:
+    """Of the arrays that have one shape, which a catalog leaves out."""
+    shapes = description.streams[stream].origin.index.joined.shapes or {}
+    return {f"{name}_length": shape[0] for name, shape in shapes.items() if shape}
 
 
 def rows_by_shard(description: Description, stream: int, columns: Collection[str]) -> Iterator[pa.Table]:
     """The same a shard at a time, for a catalog of any size."""
     with _opened(description, stream) as catalog:
-        yield from catalog.by_shard([name for name in catalog.schema.names if name in columns])
+        yield from catalog.by_shard([name for name in catalog.names if name in columns])
 
 
 def as_served(
@@ -119,6 +130,12 @@ def catalog_contents(description: Description) -> str:
             f" It leaves out {', '.join(map(repr, others))}, since it holds only numbers, bools and texts of "
             "up to 256 bytes. `add_columns` can compute such a column from them."
         )
+        if any(
+            kind.encoding == "bytes"
+            for s in description.streams
+            for kind in s.origin.index.joined.schema.types
+        ):
+            message += " If sounds lack their durations, run `streamkit catalog --rebuild`."
     for stream, own in zip(description.streams, by_stream, strict=True):
         if lacking := [name for name in names if name not in own]:
             return (
@@ -135,6 +152,9 @@ def _opened(description: Description, stream: int) -> Iterator[CatalogFile]:
     description.refuse_if_packed()
     origin, cache = description.streams[stream].origin, description.processor.shards.cache
     store, index = origin.stores[0], origin.index
+    if origin.own_catalog:
+        yield origin.own_catalog
+        return
     with ExitStack() as stack:
         try:
             if not index.catalog:

@@ -34,6 +34,8 @@ def subset(view: Description, indices: Any) -> Description:
         raise ConfigError(f"A subset takes one or more whole numbers, or a mask of {view.size} booleans.")
     if chosen.min() < -view.size or chosen.max() >= view.size:
         raise ConfigError(f"A subset's indices must lie within the dataset's {view.size} samples.")
+    if isinstance(indices, list) and any(getattr(index, "variant", 0) for index in indices):
+        raise ConfigError("A subset has packed rows as the first epoch has them. Use `dataset[numbers]`.")
     call = "subset(indices)"
     return view.narrowed(chosen.astype(np.int64) % view.size, call, [call] * len(view.streams))
 

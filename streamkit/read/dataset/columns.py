@@ -56,6 +56,11 @@ def results_of(view: Description, function: Callable[[dict[str, Any]], Any], arg
         try:
             yield function(row)
         except _UnknownColumnError as error:
+            if all(error.args[0] in known for known in catalog_columns(view)):
+                raise ConfigError(
+                    f"`{argument}` asks for {error}, which takes a download of a large Parquet column. A "
+                    "function gets only the small ones, so name it in a pyarrow expression."
+                ) from None
             raise ConfigError(f"`{argument}` asks for the column {error}. {catalog_contents(view)}") from None
         except Exception as error:
             error.add_note(f"`{argument}` was given row {number}: {row!r:.500}")

@@ -13,15 +13,16 @@ from typing import Any, Literal, Self
 import numpy as np
 from torch.utils.data import IterableDataset
 
+from streamkit.cache.folder import CacheFolder
 from streamkit.errors import ConfigError
 from streamkit.mds.decoder import ImageForms
 from streamkit.order.passes import Position
 from streamkit.order.plan import BatchPlan
-from streamkit.read.dataset.description import Description, processor_for
+from streamkit.read.dataset.description import Description, processor_for, stored_columns, with_columns
 from streamkit.read.dataset.indexing import Indexable
 from streamkit.read.dataset.iteration import iterate
 from streamkit.read.dataset.options import ORDER_SETTINGS, SAMPLE_SETTINGS, DatasetOptions
-from streamkit.read.dataset.streams import Remote, Stream, open_streams
+from streamkit.read.dataset.streams import Reading, Remote, Stream, open_streams
 from streamkit.read.dataset.subclass import overrides, refuse_assignment
 from streamkit.read.dataset.views import Selectable
 from streamkit.read.loader.cursor import Cursor
@@ -152,14 +153,16 @@ class StreamingDataset(Indexable, Selectable, mosaic.ShardAttributes, IterableDa
             on_change,
         ).checked()
         for_stores = {**mosaic.retry_options(download_retry, download_timeout), **(storage_options or {})}
-        opened = open_streams(self.streams, split, for_stores, bool(local), allow_unsafe_types)
+        # One folder for all the streams, so that one limit covers them.
+        folders: list[Any] = [s.view.local if s.view else s.remote and s.local for s in self.streams]
+        folder = next(filter(None, [local if streams else None, *folders]), None)
+        reading = Reading(stored_columns(options), CacheFolder(folder, options.cache_limit))
+        opened = open_streams(self.streams, split, for_stores, bool(local), allow_unsafe_types, reading)
         # What concerns the whole mix, and was left out, is taken from the first view that says.
         for stream in opened:
             inherited = {n: value for n, value in stream.options.given.items() if n not in SAMPLE_SETTINGS}
             options = DatasetOptions(**inherited | options.given)
-        # One folder for all the streams, so that one limit covers them.
-        folders: list[Any] = [s.view.local if s.view else s.remote and s.local for s in self.streams]
-        folder = next(filter(None, [local if streams else None, *folders]), None)
+        opened = with_columns(opened, options)
         description = Description(opened, options, folder, processor_for(opened, options, folder))
         self.classes = description.processor.specs[-1].meaning.classes or None
         views: list[Any] = [stream.remote for stream in self.streams if stream.view]

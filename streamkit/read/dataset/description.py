@@ -54,7 +54,8 @@ class OpenStream:
     @cached_property
     def part(self) -> Part:
         if self.packing:
-            return Part(self.packing.rows, 0, self.chosen, is_packed=True)
+            # Chosen rows must keep their documents, or those of the other rows would come into them.
+            return Part(self.packing.rows, 0, self.chosen, is_packed=self.chosen is None)
         sizes = np.array([info.samples for info in self.origin.index.shards], np.int64)
         return Part(sizes, 0, self.chosen, self.sample_weights)
 
@@ -95,6 +96,22 @@ def _fingerprint(text: str, parts: Sequence[Part]) -> str:
         array[rows].astype(dtype).tobytes() for array, dtype in present for rows in chunks_of(len(array))
     )
     return digest(OWN_HASH, chain([text.encode()], chosen))
+
+
+def stored_columns(options: DatasetOptions) -> list[Any] | None:
+    """None for all, which is also what a mistaken value gets until it is refused."""
+    if not isinstance(options.columns, list | tuple):
+        return None
+    return [name for name in options.columns if name != STREAM] or ["key"]
+
+
+def with_columns(streams: Sequence[OpenStream], options: DatasetOptions) -> list[OpenStream]:
+    """Streams whose shards have the columns that are read. Parquet's have no others."""
+    wanted = [stored_columns(stream.options._replace(**options.given)) for stream in streams]
+    return [
+        stream if stream.packing else replace(stream, origin=stream.origin.with_columns(columns))
+        for stream, columns in zip(streams, wanted, strict=True)
+    ]
 
 
 def processor_for(
@@ -299,7 +316,9 @@ class Description:
         return self.placement().share(self.options.replication or 1)
 
     def with_options(self, options: DatasetOptions) -> Description:
-        return replace(self, options=options, processor=processor_for(self.streams, options, self.local))
+        streams = with_columns(self.streams, options)
+        processor = processor_for(streams, options, self.local)
+        return replace(self, streams=streams, options=options, processor=processor)
 
     def with_epoch_size(self, epoch_size: int | str | None) -> Description:
         return replace(self, options=self.options._replace(epoch_size=epoch_size))

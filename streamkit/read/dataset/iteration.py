@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
-from torch.utils.data import get_worker_info
+from torch.utils.data import default_collate, get_worker_info
 
 from streamkit.errors import ConfigError
 from streamkit.order.passes import Position
@@ -29,6 +29,11 @@ def iterate(dataset: Any, purpose: Purpose, has_own_iter: bool, stops_at_len: bo
     cursor, processor = dataset.data_cursor.used_for(purpose), dataset.data_description.processor
     is_evaluation, abandoned = purpose is Purpose.EVALUATION, cursor.begin()
     info, loader, share = get_worker_info(), fetching_loader(), dataset.data_description.share()
+    if loader and loader.collate_fn is default_collate and dataset.data_description.streams[0].packing:
+        raise ConfigError(
+            "A plain DataLoader's batches would not keep packed documents from attending to each other. Use "
+            "streamkit.StreamingDataLoader, with the same arguments."
+        )
     worker, workers = (info.id, info.num_workers) if info else (0, 1)
     batch_size = dataset.samples_per_turn or (loader.batch_size if loader else dataset.batch_size)
     # Ranks with unequal numbers of samples take equal steps only if each sample goes straight into a batch.

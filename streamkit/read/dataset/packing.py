@@ -28,7 +28,8 @@ def packed(view: Description, column: str, length: int, cut: bool) -> Descriptio
     streams = []
     for number, (stream, known) in enumerate(zip(view.streams, catalog_columns(view), strict=True)):
         packing = _packing(view, number, known, column, length, bool(cut))
-        streams.append(replace(stream, chosen=None, packing=packing, options=DatasetOptions()))
+        origin = stream.origin.with_columns(packing.read)
+        streams.append(replace(stream, origin=origin, chosen=None, packing=packing, options=DatasetOptions()))
     options = view.options._replace(columns=None, kinds=None, decode_images="pil")
     call = f"pack({column!r}, {length}{', cut=True' * bool(cut)})"
     processor = processor_for(streams, options, view.local)

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
+from streamkit.cache.folder import CacheFolder
 from streamkit.cache.provider import Origin
 from streamkit.errors import ConfigError, DataError, NotFoundError, StreamkitError
-from streamkit.mds.index import read_index
+from streamkit.mds.index import find_splits, read_index
 from streamkit.read.dataset.description import Description, OpenStream
 from streamkit.read.dataset.shares import Weight
 from streamkit.read.mosaic.compatibility import MissingLocalError, retry_options
@@ -88,6 +89,13 @@ class Stream:
         return getattr(self.remote, "data_description", None)
 
 
+class Reading(NamedTuple):
+    """What Parquet must know as it is opened."""
+
+    columns: Sequence[Any] | None
+    cache: CacheFolder
+
+
 def _is_weight(value: Any) -> bool:
     try:
         return bool(0 <= value < math.inf)
@@ -103,7 +111,9 @@ def _is_dataset(store: Store) -> bool:
     return True
 
 
-def _origin(stream: Stream, split: str | None, options: Options, cached: bool, unsafe: bool) -> Origin:
+def _origin(
+    stream: Stream, split: str | None, options: Options, cached: bool, unsafe: bool, reading: Reading
+) -> Origin:
     """`cached` sends even a plain folder through the cache."""
     own = retry_options(stream.download_retry, stream.download_timeout)
     options = {**options, **own, **(stream.storage_options or {})}
@@ -120,7 +130,12 @@ def _origin(stream: Stream, split: str | None, options: Options, cached: bool, u
             if split and _is_dataset(roots[0])
             else missing
         )
-        raise error if stream.remote else MissingLocalError(error) from None
+        error = error if stream.remote else MissingLocalError(error)
+        if len(mirrors) > 1 or stream.version or find_splits(roots[0]):
+            raise error from None
+        from streamkit.parquet.origin import open_parquet  # pyarrow is slow to import
+
+        origin = open_parquet(mirrors[0], split, reading.columns, options, reading.cache, error)
     schema = origin.index.joined.schema
     pickled = [name for name, kind in zip(schema.names, schema.types, strict=True) if kind.encoding == "pkl"]
     if pickled and not unsafe:
@@ -132,13 +147,19 @@ def _origin(stream: Stream, split: str | None, options: Options, cached: bool, u
 
 
 def open_streams(
-    streams: Sequence[Stream], split: str | None, options: Options, cached: bool, unsafe: bool
+    streams: Sequence[Stream],
+    split: str | None,
+    options: Options,
+    cached: bool,
+    unsafe: bool,
+    reading: Reading,
 ) -> list[OpenStream]:
     opened = []
     for stream in streams:
         weight = stream.given_weight
         if (view := stream.view) is None:
-            opened.append(OpenStream(_origin(stream, split, options, cached, unsafe), weight, stream.name))
+            origin = _origin(stream, split, options, cached, unsafe, reading)
+            opened.append(OpenStream(origin, weight, stream.name))
             continue
         (own, *others), total = view.streams, view.order.total
         if others or view.processor.custom or stream.split or stream.local or stream.version:

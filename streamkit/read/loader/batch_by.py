@@ -14,7 +14,7 @@ from streamkit.errors import ConfigError
 from streamkit.order.grouping.rules import Buckets, Budget, OneValue, Rule, Runs, Sorted, Values
 from streamkit.order.hashing import Ints
 from streamkit.order.strata import narrowest
-from streamkit.read.dataset.catalog import catalog_columns, catalog_of
+from streamkit.read.dataset.catalog import catalog_columns, catalog_of, constant_lengths
 from streamkit.read.dataset.columns import ColumnLike, codes_of, shown, values_of
 from streamkit.read.dataset.description import Description
 from streamkit.read.stages.buckets import BucketFit
@@ -77,7 +77,8 @@ class ByLength(BatchBy):
     def _measure(self, view: Description) -> ColumnLike:
         if not isinstance(self.column, str):
             return self.column
-        known = set(chain.from_iterable(catalog_columns(view)))
+        constant = (constant_lengths(view, stream) for stream in range(len(view.streams)))
+        known = set(chain(*catalog_columns(view), *constant))
         names = [self.column + ending for ending in ("", *_LENGTHS)]
         if len(measured := [name for name in known if name.endswith(f"_{self.column}")]) == 1:
             names += measured  # as "duration" stands for that of the one column of sounds
@@ -178,10 +179,7 @@ def _sizes(view: Description, column: ColumnLike, argument: str) -> Values:
 
 
 def _named(view: Description, row: int) -> str:
-    has_keys = all(
-        "key" in stream.origin.index.joined.schema.names and stream.origin.index.catalog
-        for stream in view.streams
-    )
+    has_keys = all(stream.origin.has_keys and stream.origin.index.catalog for stream in view.streams)
     return f"sample {row}" + (
         f" (key {catalog_of(view, ['key'])['key'][int(row)].as_py()!r:.100})" if has_keys else ""
     )

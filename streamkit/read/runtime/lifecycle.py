@@ -169,7 +169,7 @@ class LoaderRuntime:
             workers = 0 if work.releases_gil else max(min(workers, allowed.ahead - 1), 0)
         cores = node.cores
         if work.gil_bound and not inline and min(workers, cores) <= _FUSING_THREADS:
-            if workers > _FUSING_THREADS:
+            if workers > min(cores, _FUSING_THREADS):
                 log.warning(
                     "num_workers=%d, but this rank has %d core(s), so threads take the workers' place.",
                     workers,

@@ -58,7 +58,7 @@ class Planner:
         #: Read samples under it, so that `close` also stops the downloads that they cause.
         self.cancellation = Cancellation()
         self._node = node_of(plan.rank, plan.ranks)
-        self._demand = sizing.CacheDemand.of(shards.cached_sizes, plan.order)
+        self._demand = sizing.CacheDemand.of(sizing.room_by_shard(shards, plan.order), plan.order)
         self._prefetcher = None
         self._begun: list[int] = []  # the files that the first batch has parts of
         if self._demand.streams:

@@ -201,7 +201,8 @@ class BatchProcessor:
             samples = [with_value(sample, path, value) for sample, value in zip(samples, column, strict=True)]
         with self._collate_seeder.preserved():
             self._collate_seeder.seed(hash_of(seed))
-            return self.collate_fn(samples)
+            batch = self.collate_fn(samples)
+        return with_boundaries(batch) if self._is_packed else batch
 
     def _with_lengths(self, batch: Any, collator: Collator) -> Any:
         """A direct column gets lengths only if the user named it."""

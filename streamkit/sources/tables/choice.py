@@ -48,7 +48,7 @@ def open_tables(request: SourceRequest) -> Source | None:
     if request.columns or (request.rows is False and not request.table):
         return None
     cuts_arrays = request.rows and not request.chosen and request.files(*ARRAYS, *HDF5)
-    tables = [] if cuts_arrays else request.chosen or _main_tables(request)
+    tables = [] if cuts_arrays else request.chosen or main_tables(request)
     if not tables or not (request.table or tables[0].format):
         return None
     stems = dict[str, str]()
@@ -67,21 +67,21 @@ def open_tables(request: SourceRequest) -> Source | None:
     return table_source(request, listed)
 
 
-def _goes_along(name: str) -> bool:
+def goes_along(name: str) -> bool:
     return is_paperwork(name) or bool(_ACCOMPANYING.search(name) or CATALOG_NAME.fullmatch(base_name(name)))
 
 
-def _main_tables(request: SourceRequest) -> list[Document]:
+def main_tables(request: SourceRequest) -> list[Document]:
     """Those of the format that takes the most room, if they are the data."""
     listing = request.listing
     numbers = {n for n in listing.search(_ANY_TABLE) if TABLE_NAME.search(listing[n])}
     most = MOST_DOCUMENTS + len(numbers)
-    rest = (n for n, name in enumerate(listing) if n not in numbers and not _goes_along(name))
+    rest = (n for n, name in enumerate(listing) if n not in numbers and not goes_along(name))
     others = list(map(listing.file, islice(rest, most))) if numbers else []
     paired = {bare_name(file.name) for file in others} & {bare_name(listing[n]) for n in numbers}
     if len(others) == most or 2 * len(paired) > len(numbers) > 1:  # as `7.jsonl` is with `7.png`
         return []
-    documents = [one for one in request.documents(numbers) if not _goes_along(one.name)]
+    documents = [one for one in request.documents(numbers) if not goes_along(one.name)]
     by_format, known = defaultdict(list), dict[str, str]()
     for document in documents:
         # Among many JSON files the first speaks for all, which spares reading each.
@@ -148,7 +148,7 @@ def _names_files(request: SourceRequest, tables: Sequence[Document]) -> bool:
         # Listing and indexing all that lies around such a file could take long.
         if first.is_columnar and request.named and not media_columns(read_table(first, most=_HEAD_ROWS)):
             return False
-        if first.is_columnar and all(TABLE_NAME.search(n) or _goes_along(n) for n in request.listing):
+        if first.is_columnar and all(TABLE_NAME.search(n) or goes_along(n) for n in request.listing):
             return False
         head, paths = read_listed(request, first, _HEAD_ROWS)
         if not paths and not first.is_columnar:
@@ -170,16 +170,22 @@ def _check_stands_alone(request: SourceRequest, table: Table) -> None:
         raise Question(f"No column of {url} names files that are in {request.listing.url}. {remedy}", AS_TEXT)
 
 
-def _streamed(request: SourceRequest, tables: Sequence[Document]) -> Source:
-    """The rows of Parquet, Arrow or JSON files, which are never all in memory."""
+def in_splits(request: SourceRequest, tables: Sequence[Document]) -> tuple[list[Document], list[str]]:
+    """The files of rows in the order in which they are read, and each one's split."""
     listing = request.own_files if request.named else request.listing
-    kept = [table for table in tables if not _goes_along(table.name)] or tables
+    kept = [table for table in tables if not goes_along(table.name)] or tables
     tables = sorted(kept, key=lambda table: natural(table.name))
     names = [table.file.name for table in tables]
     if listing.is_one_file and not listing.members:
-        splits = [""]
-    else:
-        splits = (not request.named and _saved_splits(request, names)) or splits_of(names, listing.url)
+        return tables, [""]
+    return tables, (not request.named and _saved_splits(request, names)) or splits_of(names, listing.url)
+
+
+def _streamed(request: SourceRequest, tables: Sequence[Document]) -> Source:
+    """The rows of Parquet, Arrow or JSON files, which are never all in memory."""
+    listing = request.own_files if request.named else request.listing
+    tables, splits = in_splits(request, tables)
+    names = [table.file.name for table in tables]
     if tables[0].is_columnar:
         from streamkit.sources.tables.arrow.source import arrow_source  # pyarrow is slow to import
 
@@ -187,9 +193,9 @@ def _streamed(request: SourceRequest, tables: Sequence[Document]) -> Source:
     else:
         source = json_source(request, tables, splits)
     source.store = tables[0].store
-    source.description, source.listing = f"rows in {len(tables):,} {kept[0].format} file(s)", listing
+    source.description, source.listing = f"rows in {len(tables):,} {tables[0].format} file(s)", listing
     used = set(names)
-    rest = [n for n, name in enumerate(listing) if name not in used and not _goes_along(name)]
+    rest = [n for n, name in enumerate(listing) if name not in used and not goes_along(name)]
     listing.leave_out(rest, "beside the rows")
     listing.left_out += [] if request.chosen else poured_together(names, splits)
     return source

@@ -90,7 +90,7 @@ class Download:
         self._in_ranges = bool(size)
         self._store: Store | None = None
         self._version: str | None = None
-        self._attempts = 0
+        self._attempts, self._least_lacking = 0, size or 0
         self._lock = threading.Lock()
         #: The bytes that came over the network, in all attempts.
         self.received = 0
@@ -107,7 +107,7 @@ class Download:
         self._store = store
         self._attempts += 1
         if self._in_ranges and store.serves_ranges is not False and self._missing() != [(0, self._size)]:
-            before = self._lacking()
+            self._least_lacking = min(self._least_lacking, self._lacking())
             try:
                 if store.serves_ranges is None and (pieces := self._missing()):
                     start, end = pieces[0]
@@ -115,7 +115,9 @@ class Download:
                 side_by_side(partial(self._fetch, store), self._missing())
                 return
             except TransientError as error:
-                error.brought_data = before - self._lacking() >= _LEAST_PROGRESS
+                # Not what it lacked before this attempt: each change of mirror starts the file again.
+                error.brought_data = self._least_lacking - self._lacking() >= _LEAST_PROGRESS
+                self._least_lacking = min(self._least_lacking, self._lacking())
                 raise
             except NotFoundError:
                 raise

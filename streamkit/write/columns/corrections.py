@@ -16,11 +16,11 @@ from streamkit.mds.kinds import LABEL, columns_of_kind
 from streamkit.mds.meaning import meaning_of
 from streamkit.mds.schema import Field, Schema
 from streamkit.mds.stored import stored_samples
+from streamkit.sources.kinds import Conformer
 from streamkit.stores import Store
 from streamkit.write.columns.values import Labelled
 from streamkit.write.encode.casts import Casts
 from streamkit.write.encode.edits import Correction
-from streamkit.write.encode.kinds import Conformer
 
 
 class Corrector:

@@ -17,13 +17,13 @@ from streamkit.mds.meaning import Meaning, meaning_of
 from streamkit.mds.schema import Field, Schema, merge_shapes
 from streamkit.mds.shard import BuiltShard, ShardBuilder, ShardInfo
 from streamkit.mds.stored import Datasets, stored_samples
+from streamkit.sources.kinds import with_added_columns
 from streamkit.threads import threaded
 from streamkit.write.columns.values import ShardTask, TableValues, Values, missing_rows
 from streamkit.write.commit.journal import Journal, fingerprint
 from streamkit.write.commit.lock import PublishLock
 from streamkit.write.commit.revision import Revision, revised
 from streamkit.write.commit.transaction import overtaken
-from streamkit.write.encode.kinds import with_added_columns
 from streamkit.write.encode.sink import Receipt, ShardSink
 from streamkit.write.plan.jobs import FinishedJob
 

@@ -16,13 +16,13 @@ from streamkit.mds.index import Index
 from streamkit.mds.schema import Shapes, merge_shapes
 from streamkit.sources.base import Skip
 from streamkit.sources.files.listing import REPORT_NAME
+from streamkit.sources.kinds import known_classes
 from streamkit.stores import Store
 from streamkit.write.commit.catalogs import continued_catalog
 from streamkit.write.commit.journal import CompletedUpload, Journal, layout_of, version_of
 from streamkit.write.commit.lock import PublishLock
 from streamkit.write.commit.permission import neighbour_notes, other_splits
 from streamkit.write.commit.transaction import Transaction, appended, current_index, holds
-from streamkit.write.encode.kinds import known_classes
 from streamkit.write.encode.sink import Receipt
 
 if TYPE_CHECKING:

@@ -13,9 +13,9 @@ from streamkit.mds.bulk import EncodedRow, encode_columns, encode_rows
 from streamkit.mds.schema import EncodedSample, Schema, merge_shapes
 from streamkit.sources.base import SampleReader, Skip, single
 from streamkit.sources.chunks import RowBatch, row_key
+from streamkit.sources.kinds import Conformer
 from streamkit.stores.store import Buffer
 from streamkit.write.encode.casts import Casts
-from streamkit.write.encode.kinds import Conformer
 from streamkit.write.encode.resize import Resizer
 from streamkit.write.encode.sink import Receipt, assembled
 from streamkit.write.encode.transform import Made, Transform

@@ -18,8 +18,8 @@ from streamkit.mds.meaning import LABEL_COLUMNS, Meaning
 from streamkit.mds.schema import Schema, Shapes, merge_shapes
 from streamkit.mds.shard import ShardBuilder
 from streamkit.sources.base import Source, single
+from streamkit.sources.kinds import Conformer
 from streamkit.write.encode.casts import Casts, suggestions
-from streamkit.write.encode.kinds import Conformer
 from streamkit.write.encode.resize import Resizer, ResizeRule
 from streamkit.write.encode.samples import Changes
 from streamkit.write.encode.sink import schema_for_append

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from streamkit.errors import SampleError
 from streamkit.mds.kinds import LABEL
+from streamkit.mds.meaning import Meaning
 from streamkit.sources.base import is_skippable, reading
 from streamkit.sources.chunks import Chunk, ChunkedSource, RowBatch, as_rows, row_keys
 from streamkit.sources.documents.document import Document
@@ -48,7 +49,7 @@ class ArrowReader(KeyedReader):
         cells = [cell for batch in self.batches(chunk, [column]) for cell in batch.column(column).to_pylist()]
         return map(cells.__getitem__, chunk.places(np.arange(chunk.rows)).tolist())
 
-    def _columns(self, batch: pa.RecordBatch) -> dict[str, list[Any]]:
+    def values_in(self, batch: pa.RecordBatch) -> dict[str, list[Any]]:
         return self.values.by_column(batch, self.read_path, self.example)
 
     def read(self, chunk: Chunk, rows: np.ndarray) -> Iterator[Any]:
@@ -57,7 +58,7 @@ class ArrowReader(KeyedReader):
             for place, row in enumerate(numbers):
                 try:
                     with reading(self.describe_row(chunk.name, row)):
-                        found: Any = next(as_rows(self._columns(batch.slice(place, 1))))
+                        found: Any = next(as_rows(self.values_in(batch.slice(place, 1))))
                 except SampleError as error:
                     found = error
                 yield found
@@ -67,7 +68,7 @@ class ArrowReader(KeyedReader):
         try:
             for numbers, batch in self._chosen(chunk, chunk.places(rows)):
                 for start in range(0, len(batch), most):
-                    own, columns = numbers[start : start + most], self._columns(batch.slice(start, most))
+                    own, columns = numbers[start : start + most], self.values_in(batch.slice(start, most))
                     found = zip(repeat(chunk.name), own, as_rows(columns))
                     keys = row_keys(chunk.name, map(self.first_key.__add__, own))
                     yield RowBatch(len(own), found, self.keyed(columns, keys))
@@ -82,7 +83,7 @@ class ArrowReader(KeyedReader):
         start = 0
         for batch in self.batches(chunk):
             low, high = np.searchsorted(rows, [start, start + len(batch)])
-            own = batch if high - low == len(batch) else _taken(batch, rows[low:high] - start)
+            own = batch if high - low == len(batch) else taken(batch, rows[low:high] - start)
             yield (rows[low:high] + chunk.first).tolist(), own
             if high == len(rows):
                 return
@@ -92,19 +93,26 @@ class ArrowReader(KeyedReader):
         )
 
 
-def _taken(batch: pa.RecordBatch, rows: np.ndarray) -> pa.RecordBatch:
+def taken(batch: pa.RecordBatch, rows: np.ndarray) -> pa.RecordBatch:
     try:
         return batch.take(rows)
     except pa.ArrowNotImplementedError:  # views of text cannot be taken
         return pa.concat_batches([batch.slice(0, 0), *(batch.slice(row, 1) for row in rows.tolist())])
 
 
+def labels_of(columns: Sequence[Column]) -> Meaning:
+    """The classes that a `ClassLabel` among the columns names."""
+    if not (labels := class_labels(columns)):
+        return Meaning({}, [])
+    column = min(labels, key=lambda name: (name not in ("label", "labels"), "." in name))
+    return Meaning({column: LABEL}, labels[column])
+
+
 def with_classes(source: ChunkedSource, columns: Sequence[Column]) -> ChunkedSource:
-    """`source`, with the classes that a `ClassLabel` among its columns names."""
-    if labels := class_labels(columns):
-        column = min(labels, key=lambda name: (name not in ("label", "labels"), "." in name))
-        source.metadata, source.kinds = {"classes": labels[column]}, {column: LABEL}
-        source.notes = [f"The {len(labels[column]):,} classes are those of the column {column}."]
+    kinds, classes = labels_of(columns)
+    for column in kinds:
+        source.metadata, source.kinds = {"classes": classes}, kinds
+        source.notes = [f"The {len(classes):,} classes are those of the column {column}."]
     return source
 
 
