@@ -63,7 +63,7 @@ def loader_of(options: Options, name: str, data: ParquetData, files: list[Path],
     litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # it has no option for this
     settings = {"item_loader": litdata.streaming.item_loader.ParquetLoader(), "transform": finish}
     settings |= {"cache_dir": str(cache), "storage_options": {"endpoint_url": link}}
-    dataset = litdata.StreamingDataset(f"s3://{folder}-indexed", shuffle=True, **settings)
+    dataset = litdata.StreamingDataset(f"s3://indexed/{folder}", shuffle=True, **settings)
     return litdata.StreamingDataLoader(dataset, batch_size=data.batch_size)
 
 
@@ -87,7 +87,7 @@ def index_for_litdata(files: list[Path]) -> None:
     """Before its clock starts, and in a folder of its own."""
     import litdata
 
-    folder = files[0].parent.with_name(f"{files[0].parent.name}-indexed")
+    folder = files[0].parents[1] / "indexed" / files[0].parent.name
     if not folder.exists():
         shutil.copytree(files[0].parent, folder, copy_function=os.link)
         litdata.index_parquet_dataset(str(folder), num_workers=1)
