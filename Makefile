@@ -65,5 +65,5 @@ $(VENV)-frameworks/.frameworks: $(VENV)/.dev
 
 $(VENV)-bench/.bench: pyproject.toml
 	$(PYTHON) -m venv $(VENV)-bench
-	$(VENV)-bench/bin/pip install --quiet --editable '.[mosaic]' litdata polars webdataset psutil matplotlib
+	$(VENV)-bench/bin/pip install --quiet --editable '.[mosaic]' litdata polars timm open_clip_torch webdataset psutil matplotlib
 	touch $@

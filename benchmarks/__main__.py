@@ -18,6 +18,7 @@ from benchmarks.options import Options
 
 MEASURES = (
     "speed",
+    "recipes",
     "waiting",
     "connections",
     "egress",

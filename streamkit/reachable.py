@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import cache, partial
 from itertools import islice
+from pathlib import Path
 from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -117,7 +118,11 @@ def _package(value: Any) -> str:
 def _is_library(package: str) -> bool:
     file = getattr(sys.modules.get(package), "__file__", None) or ""
     standard = package in sys.stdlib_module_names or package == "streamkit"
-    return package not in ("__main__", "__mp_main__") and (standard or file.startswith(_LIBRARY_FOLDERS))
+    if package in ("__main__", "__mp_main__"):
+        return False
+    # Wherever pip has put a package, it has left its record beside it.
+    is_installed = file.endswith("__init__.py") and any(Path(file).parents[1].glob("*.dist-info"))
+    return standard or is_installed or file.startswith(_LIBRARY_FOLDERS)
 
 
 def code_of(function: Any) -> list[Any]:

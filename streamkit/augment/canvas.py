@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from enum import Enum
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -131,6 +132,11 @@ class Canvas:
         self._look_at(Window.over(planes))
         self._planes, self.channels, self._info = planes, len(planes), {}
         self._factors = self._statistics = None
+
+    def become(self, image: Image.Image) -> None:
+        """Takes an RGB image that Pillow has made from this one."""
+        self._move_to(Window(partial(pillow.read, image), range(image.height), range(image.width)))
+        self._original, self._info = image, image.info
 
     def finish(self, out: Allocator | None = None) -> Any:
         """The image as the recipe would return it. A tensor lies in the memory that `out` gives."""

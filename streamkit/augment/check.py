@@ -18,7 +18,9 @@ from streamkit.augment.canvas import Canvas, finished, tv_image_class
 from streamkit.augment.generators import Generators
 from streamkit.augment.kernels import Array
 from streamkit.augment.steps.base import ImageStep, TransformStep, altered, is_customised, registered_step
+from streamkit.augment.steps.policies import WarpingStep
 from streamkit.augment.steps.structure import ContainerStep
+from streamkit.augment.warp import warps_as_pillow_does
 from streamkit.errors import StreamkitWarning
 
 _FLOAT_TOLERANCE = 1e-4
@@ -39,6 +41,8 @@ def verify(step: TransformStep) -> None:
 
 
 def _judge(step: TransformStep) -> tuple[bool, str]:
+    if step.held:
+        return True, "its own code runs, with these fused"
     if not isinstance(step, ImageStep | ContainerStep):
         return False, f"not fused: {_why_unknown(step.transform)}"
     if isinstance(step, ImageStep) and (problem := jit.numba_problem()):
@@ -51,7 +55,7 @@ def _judge(step: TransformStep) -> tuple[bool, str]:
         problem = str(error) if isinstance(error, MismatchError) else f"{type(error).__name__}: {error}"
     warnings.warn(
         f"{type(step.transform).__name__} is not fused, because it failed a check against this version of "
-        f"torchvision ({problem}). It runs as it is, which costs only speed.",
+        f"its library ({problem}). It runs as it is, which costs only speed.",
         StreamkitWarning,
         stacklevel=2,
     )
@@ -62,7 +66,7 @@ def _why_unknown(transform: Any) -> str:
     cls = type(transform)
     if registered_step(cls) and is_customised(transform):
         return "it has a hook, or a method of its own"
-    if parent := next(filter(registered_step, cls.__mro__), None):
+    if parent := next(filter(registered_step, cls.__mro__[1:]), None):
         return f"it is a subclass of {parent.__name__}"
     return "there is no kernel for it"
 
@@ -70,8 +74,7 @@ def _why_unknown(transform: Any) -> str:
 def _try_container(step: ContainerStep) -> tuple[bool, str]:
     """The children are replaced by functions that leave a trail, since the user's may have side effects."""
     if not isinstance(step.transform, torch.nn.Sequential):
-        marks = [partial(operator.add, [number]) for number in range(len(step.children))]
-        trial = type(step)(altered(step.transform, transforms=marks))
+        trial = type(step)(step.with_children(lambda number: partial(operator.add, [number])))
         trial.fused = True
         for seed in range(_CONTAINER_SEEDS):
             ours, theirs = _run_both(trial, list, seed)
@@ -83,6 +86,10 @@ def _try_container(step: ContainerStep) -> tuple[bool, str]:
 def _try_image_step(step: ImageStep) -> tuple[bool, str]:
     for kernel in (kernels.store, kernels.pack, kernels.unpack):  # a step may need them only beside another
         kernel.load()
+    if isinstance(step, WarpingStep) and not warps_as_pillow_does():
+        raise MismatchError("Pillow warps otherwise")
+    if not step.keeps_to_its_generators:  # so it cannot be tried; but all of it is its own, save the warp
+        return True, "fused for Pillow"
     transform = _with_small_size(step.transform)
     trial = type(step)(transform)
     trial.fused = True
@@ -96,8 +103,8 @@ def _try_image_step(step: ImageStep) -> tuple[bool, str]:
             covered.add(name)
         for seed in range(_IMAGE_SEEDS):
             # First with certainty, so that a rare branch is taken too.
-            certain = not seed and hasattr(transform, "p")
-            trial.transform = altered(transform, p=1.0) if certain else transform
+            chances = {name: 1.0 for name in ("p", "probability") if hasattr(transform, name)}
+            trial.transform = transform if seed else altered(transform, **chances)
             _compare(*_run_both(trial, make, seed), name)
     if covered:
         return True, f"fused for {', '.join(name for name in _IMAGE_NAMES if name in covered)}"

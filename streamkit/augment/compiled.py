@@ -1,6 +1,7 @@
 """A user's recipe as one fast callable."""
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import groupby
@@ -27,18 +28,26 @@ def _relate(steps: list[TransformStep]) -> None:
                 step.verdict = "not fused: with no costlier step beside it, torchvision is as fast"
 
 
+def _recipes_under(root: TransformStep) -> Iterator[list[TransformStep]]:
+    """The steps of a recipe, and then those of each that one of them holds."""
+    yield (steps := list(root.walk()))
+    for held in (held for step in steps for held in step.held):
+        yield from _recipes_under(held)
+
+
 class Translation:
     """A recipe's steps, for as long as none is added, removed or replaced."""
 
     def __init__(self, recipe: Any) -> None:
         self.root = step_class(recipe)(recipe)
-        self._steps = list(self.root.walk())
-        self._verified = False
-        _relate([step for step in self._steps if not isinstance(step, ContainerStep)])
+        self._steps, self._verified = list[TransformStep](), False
+        for steps in _recipes_under(self.root):
+            _relate([step for step in steps if not isinstance(step, ContainerStep)])
+            self._steps += steps
         for step in self._steps:
             if isinstance(step, ContainerStep):  # needs no Numba, and so is quick
                 verify(step)
-        self.thread_safe = all(isinstance(step, ImageStep) or step.fused for step in self._steps)
+        self.thread_safe = all(step.keeps_to_its_generators for step in self._steps)
 
     def verify(self) -> None:
         if not self._verified:
@@ -79,6 +88,17 @@ class CompiledTransform:
         It draws nothing from the global generators. A fork or an exit may come meanwhile.
         """
         self._current().verify()
+
+    def fused_steps(self) -> dict[int, ImageStep]:
+        """By the id of each one's transform."""
+        self.warm_up()
+        steps = list(self._current().root.walk())
+        counts = Counter(id(step.transform) for step in steps)
+        return {
+            id(step.transform): step
+            for step in steps
+            if isinstance(step, ImageStep) and step.fused and counts[id(step.transform)] == 1
+        }
 
     def freeze(self) -> None:
         """Stops looking for changes to the recipe at each call. For a copy that nobody else holds."""
@@ -141,13 +161,16 @@ def _describe(step: TransformStep, indent: str) -> Iterator[str]:
             yield from _describe(child, indent + "    ")
     else:
         yield f"{indent}{name}: {step.verdict}"
+        for held in step.held:
+            yield from _describe(held, indent + "    ")
 
 
 def can_fuse(function: Any) -> bool:
     """Whether `function` is or holds a step that has a kernel. Imports neither Numba nor torchvision."""
     if isinstance(function, CompiledTransform):
         return True
-    return any(isinstance(step, ImageStep) for step in step_class(function)(function).walk())
+    recipes = _recipes_under(step_class(function)(function))
+    return any(isinstance(step, ImageStep) for steps in recipes for step in steps)
 
 
 def compile_transform(recipe: Callable[..., Any], *, warm_up: bool = True) -> CompiledTransform:

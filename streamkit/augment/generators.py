@@ -5,6 +5,7 @@ import threading
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, cast
 
 import numpy as np
@@ -72,6 +73,13 @@ class Generators:
 
     def permutation(self, count: int) -> NDArray[np.int64]:
         return torch.randperm(count, generator=self.torch_generator).numpy()
+
+    def redirected(self, function: Any) -> Any:
+        """A library's own function, in which the name `random` means Python's generator of these."""
+        if self.python is cast(random.Random, random):
+            return function
+        names = function.__globals__ | {"random": self.python}
+        return FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """Calls torchvision's own code, and redirects its draws from torch's global generator."""

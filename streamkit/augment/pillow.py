@@ -16,6 +16,8 @@ _SEQUENTIAL_FRAMES = (0xC0, 0xC1)
 _START_OF_SCAN = 0xDA
 # A row's colour is interpolated from the rows around it.
 _CONTEXT_ROWS = 4
+#: The attribute in which an image that is still not loaded keeps the rows that were decoded.
+_DECODED = "_streamkit_rows"
 
 
 def window_on(image: Image.Image) -> Window | None:
@@ -24,8 +26,14 @@ def window_on(image: Image.Image) -> Window | None:
         source = partial(_decode, image, data)
     else:
         image.load()  # some formats know their mode and size only then
-        source = partial(_read, image)
+        source = partial(read, image)
     return Window(source, range(image.height), range(image.width)) if image.mode in ("RGB", "L") else None
+
+
+def decode_whole(image: object) -> None:
+    """Have the first view of an image decode it for all the others."""
+    if isinstance(image, Image.Image):
+        vars(image).setdefault(_DECODED, ())
 
 
 def to_pillow(pixels: Array) -> Image.Image:
@@ -35,7 +43,7 @@ def to_pillow(pixels: Array) -> Image.Image:
     return Image.frombytes("RGB", size, np.ascontiguousarray(as_packed(pixels)).data, "raw", "RGBX")
 
 
-def _read(image: Image.Image, rows: range, columns: range) -> Array:
+def read(image: Image.Image, rows: range, columns: range) -> Array:
     (top, bottom), (left, right) = bounds(rows), bounds(columns)
     if (len(columns), len(rows)) != image.size:
         image = image.crop((left, top, right, bottom))
@@ -64,17 +72,22 @@ def _with_height(data: bytes, height: int) -> bytes | None:
 
 def _decode(image: Image.Image, data: bytes, rows: range, columns: range) -> Array:
     height = min(bounds(rows)[1] + _CONTEXT_ROWS, image.height)
+    if (earlier := vars(image).get(_DECODED)) is not None:
+        if len(earlier) >= height:
+            return earlier[as_slice(rows), as_slice(columns)]  # type: ignore[no-any-return]
+        height = image.height  # it has several views, so more may come
     shortened = _with_height(data, height)
     if shortened is None:
-        return _read(image, rows, columns)
+        return read(image, rows, columns)
     packed = np.empty((height, image.width), np.uint32)
     # An image that shares the array's memory, so that Pillow's decoder writes straight into it.
     target = Image.frombuffer("RGBX", (image.width, height), packed, "raw", "RGBX", 0, 1)
     try:
         target.frombytes(shortened, "jpeg", "RGB", "")
     except ValueError:  # the file is damaged, and Pillow has the words for it
-        return _read(image, rows, columns)
+        return read(image, rows, columns)
     _close_file(image, data)
+    vars(image)[_DECODED] = packed
     return packed[as_slice(rows), as_slice(columns)]
 
 

@@ -31,8 +31,12 @@ def _cubic(distance: Array) -> Array:
     return np.where(distance < 1, near, np.where(distance < 2, far, 0))
 
 
+def _lanczos(distance: Array) -> Array:
+    return np.where(distance < 3, np.sinc(distance) * np.sinc(distance / 3), 0)
+
+
 # Each filter's reach in pixels, and its weight at a distance.
-FILTERS = {"bilinear": (1, _triangle), "bicubic": (2, _cubic)}
+FILTERS = {"bilinear": (1, _triangle), "bicubic": (2, _cubic), "lanczos": (3, _lanczos)}
 EXACT = (Resampler.PILLOW, Resampler.TORCH_UINT8)
 
 

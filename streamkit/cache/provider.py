@@ -98,8 +98,9 @@ class Origin:
         return all(self._versions.values())
 
     @property
-    def has_keys(self) -> bool:
-        return "key" in self.index.joined.schema.names
+    def stored_names(self) -> Sequence[str]:
+        """All its columns, whether they are read or not."""
+        return self.index.joined.schema.names
 
     @property
     def smaller_shards(self) -> str:

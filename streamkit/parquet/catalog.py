@@ -47,14 +47,11 @@ class ParquetCatalog:
             for field in kind:
                 inner = f"{name}.{field.name}", f"{stored}.{field.name}"
                 yield from self._measures(*inner, field.type, child_feature(feature, field.name))
-        elif is_list(kind):
+        elif is_list(kind) or types.is_map(kind):
             yield f"{name}_length"
-        elif (
-            types.is_integer(kind)
-            or types.is_floating(kind)
-            or types.is_boolean(kind)
-            or (types.is_large_string(kind) and self._is_small(stored))
-        ):
+        elif types.is_primitive(kind) or types.is_decimal(kind):
+            yield name
+        elif types.is_large_string(kind) and self._is_small(stored):
             yield name
 
     def _is_small(self, column: str) -> bool:
@@ -70,11 +67,11 @@ class ParquetCatalog:
         return [name for name, source in self._sources.items() if self._is_small(source)]
 
     def read(self, columns: Sequence[str]) -> pa.Table:
-        tables = [file.read([n for n in columns if n in file.names]) for file in self._files(columns)]
+        tables = [file.read(names) for file, names in self._files(columns)]
         return self._joined(tables, columns, self._rows)
 
     def by_shard(self, columns: Sequence[str]) -> Iterator[pa.Table]:
-        parts = [file.by_shard([n for n in columns if n in file.names]) for file in self._files(columns)]
+        parts = [file.by_shard(names) for file, names in self._files(columns) if names]
         for chunk, *tables in zip(self._table.chunks, *parts, strict=True):
             yield self._joined(tables, columns, chunk.rows)
 
@@ -83,7 +80,7 @@ class ParquetCatalog:
         found = {name: table[name] for table in tables for name in table.column_names}
         return table_of({name: found[name] for name in columns if name in found}, rows)
 
-    def _files(self, columns: Sequence[str]) -> Iterator[CatalogFile]:
+    def _files(self, columns: Sequence[str]) -> Iterator[tuple[CatalogFile, list[str]]]:
         shards = tuple(ShardInfo(chunk.rows, FileInfo("", 0, {})) for chunk in self._table.chunks)
         for source in dict.fromkeys(self._sources[name] for name in columns):
             encoder = RowEncoder(self._table, [source])
@@ -92,7 +89,8 @@ class ParquetCatalog:
                 ("catalog", self._table.store.url, self._fingerprint, source),
             )
             data = kept(self._table.cache, about, lambda: _built(encoder, index))  # noqa: B023
-            yield CatalogFile(pa.BufferReader(data), index, self._table.store.url)
+            file = CatalogFile(pa.BufferReader(data), index, self._table.store.url)
+            yield file, [name for name in columns if self._sources[name] == source and name in file.names]
 
 
 def _built(encoder: RowEncoder, index: Index) -> bytes:

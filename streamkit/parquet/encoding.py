@@ -24,7 +24,7 @@ from streamkit.sources.base import reading
 from streamkit.sources.chunks import Chunk, as_rows, row_keys
 from streamkit.sources.kinds import NOTHING_SAID, Conformer
 from streamkit.sources.tables.arrow.columns import array_columns
-from streamkit.sources.tables.arrow.source import ArrowFileReader, labels_of, taken
+from streamkit.sources.tables.arrow.source import ArrowFileReader, taken
 from streamkit.sources.tables.arrow.values import ArrowValues, survey
 from streamkit.units import MB
 
@@ -85,8 +85,16 @@ class RowEncoder:
                 with suppress(SampleError):
                     samples.append(self._sample(chunk, numbers[place], batch.slice(place, 1)))
         example = dict(self._keyed(self._reader.example, ""))
-        self.schema = Schema.infer(samples or [example], f"The first row of {chunk.name}").refined(example)
-        notes = Conformer.fitted(samples or [example], NOTHING_SAID, labels_of(values.columns)).meaning.notes
+        samples = samples or [example]
+        # A struct that is None in all of them still has its fields.
+        unseen = {n: value for n, value in example.items() if all(sample[n] is None for sample in samples)}
+        self.schema = Schema.infer([samples[0] | unseen, *samples], f"The first row of {chunk.name}").refined(
+            example
+        )
+        has_labels = any(lies_in(label, name) for label in table.labels.kinds for name in self.names)
+        notes = Conformer.fitted(
+            samples, NOTHING_SAID, table.labels if has_labels else NOTHING_SAID
+        ).meaning.notes
         self._conformer = self._conformer_for(self.schema, notes)
         builder = self._built(chunk, batches)
         self._held = fetched if sum(map(len, fetched.values())) <= _MOST_HELD else None
@@ -112,12 +120,15 @@ class RowEncoder:
     def _confirmed(self, shapes: Shapes) -> Shapes:
         """The first chunk's shapes, as far as every footer agrees with them."""
         confirmed = dict(shapes)
-        for field in self.schema.root.walk():
-            column = "key" if field.name.rstrip("_") == "key" and field.name not in self.names else field.name
+        # A footer cannot tell a struct that is None from one whose lists are empty, so only fields are
+        # marked.
+        for field in (field for field in self.schema.root.walk() if field.type):
+            column = "key" if field.name.rstrip("_") == "key" else field.name
             counts = {leaf.per_row for _, leaf in self.table.leaves(column)}
             varies = (shape := shapes.get(field.name)) and counts - {math.prod(shape)}
-            if field.name and (varies or self.table.has_nulls(column)):
-                confirmed |= {own.name: None for own in field.walk() if own is field or own.name in shapes}
+            # Text comes as a list in any case, but numbers would no longer be stacked.
+            if varies or self.table.has_nulls(column, if_unknown=field.name not in shapes):
+                confirmed[field.name] = None
         return confirmed
 
     def fetch(self, number: int) -> dict[int, bytes]:
@@ -131,7 +142,7 @@ class RowEncoder:
         chunk = self.table.chunks[number]
         builder = self._built(chunk, list(self.table.batches(chunk, self.names, fetched)))
         for name, shape in builder.shapes.items():
-            if self.shapes.get(name, ()) not in (None, shape):
+            if name in self.schema.names and self.shapes.get(name, ()) not in (None, shape):
                 raise DataError(
                     f"The column {name!r} of {self.table.file_of(chunk).url} has gaps or other shapes than "
                     "in the first rows, which its footer does not show. Convert the files with "

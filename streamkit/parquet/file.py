@@ -37,7 +37,8 @@ class Leaf(NamedTuple):
     stored: int
     #: About what its values take one by one.
     plain: int
-    has_nulls: bool
+    #: Empty lists count too. None if the footer does not say.
+    has_nulls: bool | None
     #: If every row group has the same number of values for a row.
     per_row: float | None
 
@@ -79,7 +80,10 @@ class ParquetFile:
         with self._explained():
             groups = list(map(footer.row_group, range(footer.num_row_groups)))
             filled = [group for group in groups if group.num_rows]
-            leaves = {footer.schema.column(n).path: _leaf(filled, n) for n in range(footer.num_columns)}
+            leaves = {
+                footer.schema.column(n).path: _leaf(filled, n, footer.schema.column(n))
+                for n in range(footer.num_columns)
+            }
             schema = pq.ParquetFile(io.BytesIO(_MAGIC), metadata=footer).schema_arrow
             sizes = [[group.num_rows, group.total_byte_size] for group in groups]
             check_growth(sum(leaf.plain for leaf in leaves.values()), self.file.size)
@@ -171,9 +175,11 @@ def _schema_from(text: str) -> pa.Schema:
     return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
 
 
-def _leaf(groups: Sequence[Any], number: int) -> Leaf:
+def _leaf(groups: Sequence[Any], number: int, column: Any) -> Leaf:
     parts = [group.column(number) for group in groups]
     per_row = {part.num_values / group.num_rows for part, group in zip(parts, groups, strict=True)}
+    counts = [None if part.statistics is None else part.statistics.null_count for part in parts]
+    is_unknown = None in counts and column.max_definition_level
     return Leaf(
         sum(part.total_compressed_size for part in parts),
         sum(
@@ -182,7 +188,7 @@ def _leaf(groups: Sequence[Any], number: int) -> Leaf:
             else part.total_uncompressed_size + 4 * part.num_values
             for part in parts
         ),
-        any(part.statistics is not None and part.statistics.null_count for part in parts),
+        any(counts) or str(column.logical_type) == "Null" or (None if is_unknown else False),
         per_row.pop() if len(per_row) == 1 else None,
     )
 

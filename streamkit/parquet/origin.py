@@ -77,8 +77,8 @@ class ParquetOrigin(Origin):
         return all(file.has_version for file in self._table.files.values())
 
     @property
-    def has_keys(self) -> bool:
-        return "key" in self._table.names
+    def stored_names(self) -> Sequence[str]:
+        return self._table.names
 
     def with_columns(self, wanted: Sequence[Any] | None) -> Origin:
         wanted = None if wanted is None else sorted(set(wanted), key=str)

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from streamkit.cache.folder import CacheFolder
 from streamkit.errors import DataError, NotFoundError
+from streamkit.mds.meaning import Meaning
 from streamkit.parquet.file import Leaf, Outline, ParquetFile, lies_in
 from streamkit.parquet.kept import kept
 from streamkit.sources.chunks import Chunk
@@ -24,7 +25,7 @@ from streamkit.sources.tables.arrow.columns import (
     with_fields,
 )
 from streamkit.sources.tables.arrow.files import Run, add_group
-from streamkit.sources.tables.arrow.source import ArrowFileReader
+from streamkit.sources.tables.arrow.source import ArrowFileReader, labels_of
 from streamkit.sources.tables.arrow.values import ArrowValues
 from streamkit.sources.tables.names import partitions_of, split_column, split_words
 from streamkit.sources.tables.rows import RowFiles, different_columns
@@ -139,14 +140,23 @@ class ParquetTable:
 
     def leaves(self, column: str) -> list[tuple[str, Leaf]]:
         """Those of a column, or of a field in one, in all files."""
+        others = [name for name in self.names if name != column and lies_in(name, column)]  # named with a dot
         found = (pair for name in self._columns for pair in self._outlines[name].leaves.items())
-        return [(path, leaf) for path, leaf in found if lies_in(path, column)]
+        return [
+            (p, leaf) for p, leaf in found if lies_in(p, column) and not any(lies_in(p, o) for o in others)
+        ]
 
-    def has_nulls(self, column: str) -> bool:
+    def has_nulls(self, column: str, if_unknown: bool) -> bool:
         """Whether every part of a column is null somewhere, as each is where the whole is."""
         leaves = self.leaves(column)
+        null = {path for path, leaf in leaves if (if_unknown if leaf.has_nulls is None else leaf.has_nulls)}
         is_null = any(fields.get(column, "") is None for fields in self._fields.values())
-        return is_null or {path for path, leaf in leaves if leaf.has_nulls} == (set(dict(leaves)) or None)
+        return is_null or bool(null and null == dict(leaves).keys())
+
+    @property
+    def labels(self) -> Meaning:
+        """Whichever columns are read."""
+        return labels_of(list(next(iter(self._columns.values())).values()))
 
     def sizes(self, columns: Collection[str]) -> np.ndarray:
         """For each chunk: about the bytes that these columns take in its file, and as plain values."""

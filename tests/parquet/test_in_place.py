@@ -314,3 +314,47 @@ def test_info_preview_and_plan(files):
     assert "data/train-00000-of-00004.parquet/7" in run("preview", files)
     download = json.loads(run("plan", files, "--json"))["first_download"]
     assert download == pytest.approx(size_of(files), rel=0.05)
+
+
+ODD = {
+    "empty lists in a struct": lambda n: {
+        "objects": {"boxes": [[1.0] * 4] * (n % 3), "kinds": [1] * (n % 3)}
+    },
+    "a struct that is None at first": lambda n: {"about": {"a": n % 2} if n > 1 else None},
+    "a file of Nones": lambda n: {"score": n if n < 4 else None, "note": "a" if n < 4 else None},
+    "a missing photo": lambda n: {"image": {"bytes": picture(n), "path": None} if n != 7 else None},
+    "dates": lambda n: {"day": datetime.date(2020, 1, 1 + n), "price": Decimal(n)},
+    "dots": lambda n: {"a": [n, n], "a.b": [1] * n},
+}
+
+
+@pytest.mark.parametrize("case", ODD)
+def test_odd_columns_batch_and_filter_as_an_uploads_do(tmp_path, case):
+    for part in range(2):
+        write(tmp_path / f"in/{part}.parquet", map(ODD[case], range(4 * part, 4 * part + 4)), 2)
+    convert(tmp_path / "in", tmp_path / "out", shuffle=False)
+    ours, uploaded = (sk.StreamingDataset(tmp_path / at) for at in ("in", "out"))
+    assert plain(epoch(ours, pad=True)) == plain(epoch(uploaded, pad=True))
+    catalog = uploaded.catalog()
+    assert ours.catalog(catalog.column_names).to_pydict() == catalog.to_pydict()
+
+
+def test_gaps_that_no_footer_shows(tmp_path):
+    rows = [{"n": n, "text": "a", "about": {"a": n}} for n in range(7)] + [
+        dict.fromkeys(["n", "text", "about"])
+    ]
+    bare, told = (write(tmp_path / f"{on}/a.parquet", rows, 2, write_statistics=on) for on in (False, True))
+    assert epoch(sk.StreamingDataset(bare, columns=["text"]))[0]["text"] == ["a"] * 7 + [None]
+    with pytest.raises(sk.DataError, match="'n' .* has gaps") as error:
+        epoch(sk.StreamingDataset(bare, columns=["n"]))
+    follow(error, tmp_path / "out")
+    batches = epoch(sk.StreamingDataset(told), 4)
+    assert [batch["about"] for batch in batches] == [
+        {"a": [0, 1, 2, 3]},
+        [{"a": 4}, {"a": 5}, {"a": 6}, None],
+    ]
+
+
+def test_other_columns_keep_the_kinds_and_bring_the_classes(files):
+    dataset = sk.StreamingDataset(files, split="train", columns=["id"], kinds={"image": "photo:stored"})
+    assert dataset.subset([5, 1]).with_options(columns=["label"]).classes == ["cat", "dog", "owl"]

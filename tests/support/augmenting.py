@@ -147,6 +147,7 @@ class RandomCase:
 
     def resampling(self):
         modes = [InterpolationMode.BILINEAR, InterpolationMode.BICUBIC] * 3 + [InterpolationMode.NEAREST]
+        modes += [InterpolationMode.LANCZOS] * (self.kind == "pillow")
         return {
             "interpolation": self.pick(modes),
             "antialias": self.kind == "pillow" or self.pick([True] * 4 + [False]),
@@ -182,6 +183,8 @@ class RandomCase:
             lambda: module.GaussianBlur(pick([1, 3, (3, 5), (9, 1)]), pick([(0.1, 2.0), 5.0])),
             lambda: module.RandomSolarize(pick([0.5, 0.5, 0.2, 0.75, 0, 1]) * top, 0.7),
             self.erasing,
+            lambda: module.RandomRotation(40, pick([InterpolationMode.NEAREST, InterpolationMode.BILINEAR])),
+            lambda: module.TrivialAugmentWide(interpolation=InterpolationMode.BILINEAR),
             lambda: pick([module.RandomInvert(), module.Lambda(lambda image: image)]),
         ]
         containers = [module.Compose, partial(module.RandomApply, p=0.6), module.RandomChoice]

@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 #: What the tests marked `frameworks` may use. STREAMKIT_TEST_REQUIRE=frameworks requires them all.
-FRAMEWORKS = ("accelerate", "datasets", "jax", "keras", "tensorflow", "transformers")
+FRAMEWORKS = ("accelerate", "datasets", "jax", "keras", "open_clip", "tensorflow", "timm", "transformers")
 
 
 def _missing(name):

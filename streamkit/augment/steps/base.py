@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,12 +11,22 @@ import torch
 
 from streamkit.augment.canvas import Canvas, ImageKind, finished
 from streamkit.augment.generators import Generators
+from streamkit.augment.pillow import decode_whole
 
 S = TypeVar("S", bound="type[TransformStep]")
 
 _STEPS: "dict[str, type[TransformStep]]" = {}
+_MOST_HELD = 64  # a longer list is data
 _NUMBERS = frozenset({float, int})
 _METHODS = frozenset({"forward", "get_params", "make_params", "transform"})
+#: What a subclass may have and still do just what its parent does. Python itself adds most of these.
+_HARMLESS = frozenset(
+    f"__{name}__"
+    for name in (
+        *("init", "repr", "doc", "module", "annotations", "annotate_func", "annotations_cache"),
+        *("firstlineno", "static_attributes", "slotnames"),
+    )
+)
 
 
 class TransformStep:
@@ -26,9 +37,12 @@ class TransformStep:
 
     def __init__(self, transform: Any) -> None:
         self.transform = transform
-        self.v2 = ".v2." in type(transform).__module__
+        self._acting_class = _acting_class(type(transform))
+        self._home = self._acting_class.__module__
+        self.v2 = self._home.startswith("torchvision.transforms.v2")
         self._customised = is_customised(transform)
         self.children: list[TransformStep] = []
+        self.held: list[TransformStep] = []  # recipes of its own, which it calls as it likes
         self.later: Sequence[TransformStep] = ()  # the steps that come after this one in the recipe
         # Both are set by the self-check.
         self.fused = False
@@ -42,11 +56,26 @@ class TransformStep:
         """The user's own path."""
         return rng.call(self.transform, value)
 
+    def call_redirected(self, value: Any, rng: Generators) -> Any:
+        """The same, for a class whose methods draw from the module `random`."""
+        cls, twin = self._acting_class, altered(self.transform)
+        for name, member in vars(cls).items():
+            if isinstance(member, staticmethod):
+                vars(twin)[name] = rng.redirected(member.__func__)
+            elif isinstance(member, FunctionType) and not name.startswith("__"):
+                vars(twin)[name] = functools.partial(rng.redirected(member), twin)
+        return rng.call(rng.redirected(cls.__call__), twin, value)
+
+    @property
+    def keeps_to_its_generators(self) -> bool:
+        """Whether it is sure to draw only from those that `run` is given."""
+        return False
+
     def magnifies(self, eight_bit: bool) -> bool:
         """Whether a last digit that an earlier step rounded differently may grow past the tolerance here."""
         # Many of torchvision's other steps have thresholds or tables of levels.
-        cls = type(self.transform)
-        return eight_bit and cls.__module__.startswith("torchvision.") and cls.__name__ != "Lambda"
+        is_lambda = type(self.transform).__name__ == "Lambda"
+        return eight_bit and self._home.startswith(("torchvision.", "timm.")) and not is_lambda
 
     def walk(self) -> Iterator["TransformStep"]:
         yield self
@@ -63,6 +92,10 @@ class ImageStep(TransformStep):
 
     # A step that only copies pixels gains nothing, unless a costlier one beside it needs a pass anyway.
     light = False
+
+    @property
+    def keeps_to_its_generators(self) -> bool:
+        return True
 
     def covers(self, canvas: Canvas) -> bool:
         """Whether `paint` gives torchvision's result. It must not if torchvision would refuse or warn."""
@@ -99,6 +132,8 @@ class ImageStep(TransformStep):
         return super().run(value, rng)
 
     def call(self, value: Any, rng: Generators) -> Any:
+        if not self._home.startswith("torchvision."):
+            return self.call_redirected(value, rng)
         # The input may be a read-only view of a shard.
         in_place = vars(self.transform).get("inplace")
         return rng.call(altered(self.transform, inplace=False) if in_place else self.transform, value)
@@ -117,7 +152,7 @@ class ImageStep(TransformStep):
 
 
 def fuses(*names: str) -> Callable[[S], S]:
-    """Registers a step for torchvision's classes of these names, in v1 and v2."""
+    """Registers a step for torchvision's classes of these names, in v1 and v2; or for "package.Class"."""
 
     def register(step: S) -> S:
         _STEPS.update(dict.fromkeys(names, step))
@@ -126,11 +161,22 @@ def fuses(*names: str) -> Callable[[S], S]:
     return register
 
 
+def _acting_class(cls: type) -> type:
+    """The class itself; or its parent, if it changes only how it is built."""
+    if len(cls.__bases__) != 1 or cls.__module__.startswith("torchvision."):
+        return cls
+    (parent,) = cls.__bases__
+    # v2 copies `get_params` into each subclass.
+    is_same = all(n in _HARMLESS or getattr(cls, n, None) is getattr(parent, n, cls) for n in vars(cls))
+    return _acting_class(parent) if is_same and parent is not object else cls
+
+
 def registered_step(cls: type) -> type[TransformStep] | None:
-    """The step for exactly this class. It is found by name, so that torchvision need not be imported."""
+    """The step for what this class does. It is found by name, so that its library need not be imported."""
+    cls = _acting_class(cls)
     if cls is torch.nn.Sequential or cls.__module__.startswith("torchvision.transforms."):
         return _STEPS.get(cls.__name__)
-    return None
+    return _STEPS.get(f"{cls.__module__.partition('.')[0]}.{cls.__name__}")
 
 
 def is_customised(transform: Any) -> bool:
@@ -142,7 +188,83 @@ def is_customised(transform: Any) -> bool:
 
 def step_class(transform: Any) -> type[TransformStep]:
     step = registered_step(type(transform))
+    if step is None and recipes_in(transform):
+        return HolderStep
     return step if step and not is_customised(transform) else TransformStep
+
+
+def recipes_in(holder: Any) -> list[Any]:
+    """Those in a plain object's attributes, and in its lists. One that a copy could disturb has none."""
+    cls: Any = type(holder)
+    is_plain = cls.__setattr__ is object.__setattr__ and cls.__new__ is object.__new__
+    if (
+        not is_plain
+        or hasattr(cls, "__del__")
+        or hasattr(cls, "__slots__")
+        or not hasattr(holder, "__dict__")
+    ):
+        return []
+    if any(base.__module__.startswith("torchvision.") for base in cls.__mro__):
+        return []
+    values = (item for value in vars(holder).values() for item in _items_of(value))
+    return [v for v in values if registered_step(type(v)) and not isinstance(v, torch.nn.Sequential)]
+
+
+def _items_of(value: Any) -> Sequence[Any]:
+    return value if type(value) in (list, tuple) and len(value) <= _MOST_HELD else [value]
+
+
+class HolderStep(TransformStep):
+    """An object of the user's that calls recipes, as for several views of a photo.
+
+    Its own code runs on a twin, whose recipes are fused.
+    """
+
+    def __init__(self, transform: Any) -> None:
+        super().__init__(transform)
+        self.held = [step_class(recipe)(recipe) for recipe in recipes_in(transform)]
+
+    def run(self, value: Any, rng: Generators) -> Any:
+        fused = {id(step.transform): _FusedRecipe(step, rng) for step in self.held}
+        own, twin = vars(self.transform), object.__new__(type(self.transform))
+        given = dict(own)
+        for name, held in own.items():
+            if any(id(item) in fused for item in _items_of(held)):
+                items = [fused.get(id(item), item) for item in _items_of(held)]
+                given[name] = type(held)(items) if type(held) in (list, tuple) else items[0]
+        vars(twin).update(given)
+        decode_whole(value := finished(value))
+        try:
+            return twin(value)
+        finally:  # what it has noted on itself, such as a count
+            changed = {n: new for n, new in vars(twin).items() if n not in given or new is not given[n]}
+            own.update({n: new._recipe if type(new) is _FusedRecipe else new for n, new in changed.items()})
+
+    def is_current(self) -> bool:
+        """Other recipes that it is given later run as they are."""
+        return all(step.is_current() for step in self.held)
+
+
+class _FusedRecipe:
+    """Passes for a recipe in every way, and is faster to call."""
+
+    def __init__(self, step: TransformStep, rng: Generators) -> None:
+        vars(self).update(_recipe=step.transform, _step=step, _rng=rng)
+
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
+        if len(inputs) != 1 or named or not self._step.is_current():
+            return self._recipe(*inputs, **named)
+        return finished(self._step.run(inputs[0], self._rng))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["_recipe"], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._recipe, name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._recipe)
 
 
 def altered(transform: Any, **arguments: Any) -> Any:

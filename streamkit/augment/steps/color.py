@@ -1,6 +1,7 @@
 """Steps that change the values of pixels."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -149,3 +150,22 @@ class RandomErasingStep(ImageStep):
     @property
     def _is_noise(self) -> bool:
         return self.transform.value is None or isinstance(self.transform.value, str)
+
+
+@fuses("timm.RandomErasing")
+class TimmErasingStep(ImageStep):
+    """timm's own code, on the canvas's planes."""
+
+    light = True
+
+    def covers(self, canvas: Canvas) -> bool:
+        return (
+            canvas.kind is ImageKind.TENSOR and not canvas.eight_bit and str(self.transform.device) == "cpu"
+        )
+
+    def paint(self, canvas: Canvas, rng: Generators) -> None:
+        self.call_redirected(torch.from_numpy(canvas.edit()), rng)
+
+    def call(self, value: Any, rng: Generators) -> Any:
+        # It writes to its input, which may be a view of a shard.
+        return self.call_redirected(value.clone() if isinstance(value, torch.Tensor) else value, rng)

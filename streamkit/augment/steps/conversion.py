@@ -9,7 +9,7 @@ from streamkit.augment.steps.base import ImageStep, fuses, per_channel, single
 _TENSORS = (ImageKind.TENSOR, ImageKind.TV_IMAGE)
 
 
-@fuses("ToTensor")
+@fuses("ToTensor", "timm.MaybeToTensor", "open_clip.MaybeToTensor")
 class ToTensorStep(ImageStep):
     """A Pillow image or an array becomes a float32 tensor."""
 
@@ -25,7 +25,7 @@ class ToTensorStep(ImageStep):
             canvas.to_float(divisor=255)
 
 
-@fuses("PILToTensor")
+@fuses("PILToTensor", "timm.MaybePILToTensor")
 class PILToTensorStep(ImageStep):
     """A Pillow image becomes a uint8 tensor."""
 
@@ -36,6 +36,19 @@ class PILToTensorStep(ImageStep):
 
     def paint(self, canvas: Canvas, rng: Generators) -> None:
         canvas.convert(ImageKind.TENSOR)
+
+
+@fuses("open_clip.MaybeConvertMode")
+class ConvertModeStep(ImageStep):
+    """Leaves an image that has the mode already."""
+
+    light = True
+
+    def covers(self, canvas: Canvas) -> bool:
+        return canvas.kind is ImageKind.PILLOW and canvas.channels == 3 and self.transform.mode == "RGB"
+
+    def paint(self, canvas: Canvas, rng: Generators) -> None:
+        canvas.crop(0, 0, *canvas.shape[1:])  # the result is a copy
 
 
 @fuses("ToImage")

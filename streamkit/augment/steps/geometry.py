@@ -9,7 +9,11 @@ from streamkit.augment.generators import Generators
 from streamkit.augment.resample import EXACT, FILTERS, Resampler
 from streamkit.augment.steps.base import ImageStep, fuses, per_channel, stand_in
 
-_PILLOW_FILTERS = {Image.Resampling.BILINEAR: "bilinear", Image.Resampling.BICUBIC: "bicubic"}
+_PILLOW_FILTERS = {
+    Image.Resampling.BILINEAR: "bilinear",
+    Image.Resampling.BICUBIC: "bicubic",
+    Image.Resampling.LANCZOS: "lanczos",
+}
 
 
 def _whole_numbers(value: Any, least: int) -> list[int]:
@@ -142,13 +146,16 @@ class RandomCropStep(PaddingStep):
         return [max(narrow, 0), max(short, 0)] * 2
 
 
+def filter_name(mode: Any) -> str:
+    return str(_PILLOW_FILTERS.get(mode) or getattr(mode, "value", mode))
+
+
 class ResamplingStep(ImageStep):
     """A transform with an `interpolation` and `antialias`."""
 
     @property
     def interpolation(self) -> str:
-        mode = self.transform.interpolation
-        return str(_PILLOW_FILTERS.get(mode) or getattr(mode, "value", mode))
+        return filter_name(self.transform.interpolation)
 
     def resampler(self, canvas: Canvas) -> Resampler:
         if canvas.kind is ImageKind.PILLOW:
@@ -159,7 +166,9 @@ class ResamplingStep(ImageStep):
 
     def can_resize(self, canvas: Canvas, new_width: int) -> bool:
         channels, height, width = canvas.shape
-        if self.interpolation not in FILTERS or self.transform.antialias is not True:
+        if self.interpolation not in FILTERS or getattr(self.transform, "antialias", True) is not True:
+            return False
+        if self.interpolation == "lanczos" and canvas.kind is not ImageKind.PILLOW:
             return False
         if channels != 3 and self.resampler(canvas) in EXACT:
             return False
@@ -217,3 +226,26 @@ class RandomResizedCropStep(ResamplingStep):
                 *rng.call(transform.get_params, stand_in(canvas.shape), transform.scale, transform.ratio)
             )
         self.resize(canvas, tuple(transform.size))
+
+
+@fuses("timm.RandomResizedCropAndInterpolation")
+class TimmResizedCropStep(RandomResizedCropStep):
+    """The same with Python's generator, which may also choose the filter."""
+
+    @property
+    def _filters(self) -> list[str]:
+        modes = self.transform.interpolation
+        return list(map(filter_name, modes if isinstance(modes, list | tuple) else [modes]))
+
+    @property
+    def interpolation(self) -> str:
+        """The one that is hardest to follow."""
+        return max(self._filters, key=lambda name: (name not in FILTERS, name == "lanczos"))
+
+    def paint(self, canvas: Canvas, rng: Generators) -> None:
+        transform, name = self.transform, self.interpolation
+        get_params = rng.redirected(transform.get_params)
+        canvas.crop(*get_params(stand_in(canvas.shape), transform.scale, transform.ratio))
+        if isinstance(transform.interpolation, list | tuple):
+            name = rng.python.choice(self._filters)
+        canvas.resize(tuple(transform.size), name, self.resampler(canvas))

@@ -1,14 +1,13 @@
 """Transforms that hold other transforms."""
 
 import operator
-from collections.abc import Sequence
-from types import FunctionType
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from streamkit.augment.generators import Generators
-from streamkit.augment.steps.base import TransformStep, fuses, single, step_class
+from streamkit.augment.steps.base import TransformStep, altered, fuses, single, step_class
 
 
 class ContainerStep(TransformStep):
@@ -28,6 +27,14 @@ class ContainerStep(TransformStep):
         for child in self.choose(rng):
             value = child.run(value, rng)
         return value
+
+    @property
+    def keeps_to_its_generators(self) -> bool:
+        return self.fused
+
+    def with_children(self, make: Callable[[int], Any]) -> Any:
+        """A copy of the transform, with what `make` gives for each child's number."""
+        return altered(self.transform, transforms=list(map(make, range(len(self.children)))))
 
     def is_current(self) -> bool:
         transforms = self._transforms()
@@ -72,11 +79,21 @@ class RandomChoiceStep(ContainerStep):
         return [self.children[int(index)]]
 
     def call(self, value: Any, rng: Generators) -> Any:
-        if self.v2 or rng.torch_generator is None:
-            return super().call(value, rng)
-        # torchvision's own code, in which the name `random` now means the private generator.
-        own = type(self.transform).__call__
-        private = FunctionType(
-            own.__code__, own.__globals__ | {"random": rng.python}, closure=own.__closure__
-        )
-        return rng.call(private, self.transform, value)
+        return super().call(value, rng) if self.v2 else self.call_redirected(value, rng)
+
+
+@fuses("open_clip.color_jitter", "open_clip.gray_scale")
+class OpenClipChanceStep(ContainerStep):
+    """Runs its one child or not, by Python's generator."""
+
+    def choose(self, rng: Generators) -> Sequence[TransformStep]:
+        return self.children if rng.python.random() < self.transform.p else ()
+
+    def call(self, value: Any, rng: Generators) -> Any:
+        return self.call_redirected(value, rng)
+
+    def with_children(self, make: Callable[[int], Any]) -> Any:
+        return altered(self.transform, transf=make(0))
+
+    def _transforms(self) -> Any:
+        return [getattr(self.transform, "transf", None)]

@@ -239,6 +239,8 @@ class StreamingDataset(Indexable, Selectable, mosaic.ShardAttributes, IterableDa
         other = self._copy(
             description.with_options(description.options._replace(**options).checked()), history
         )
+        # Parquet's classes come with their column.
+        other.classes = self.classes or other.data_description.processor.specs[-1].meaning.classes or None
         if options.keys().isdisjoint((*ORDER_SETTINGS, "epoch_size", "on_change", "world")):
             other.data_cursor.follow_requests(self.data_cursor)
         return other

@@ -132,7 +132,7 @@ def processor_for(
         constants: dict[Any, Any] = {STREAM: stream.name} if is_named else {}
         # A mix's `kinds` may name a column that only some of its streams have.
         given = parse_kinds(own.kinds) | parse_kinds(options.kinds)
-        stored = {name for other in streams for name in other.origin.index.joined.schema.names}
+        stored = {name for other in streams for name in other.origin.stored_names}
         meaning = meaning_of(
             index, {c: k for c, k in given.items() if c in index.schema.names or c not in stored}
         )

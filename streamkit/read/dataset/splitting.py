@@ -151,7 +151,7 @@ def _may_repeat(keys: Hashes | None) -> bool:
 
 
 def _stored_keys(view: Description, stream: int) -> Hashes | None:
-    if not view.streams[stream].origin.has_keys:
+    if "key" not in view.streams[stream].origin.stored_names:
         return None
     from streamkit.catalog.keys import hash_values
 

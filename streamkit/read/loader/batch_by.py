@@ -179,7 +179,9 @@ def _sizes(view: Description, column: ColumnLike, argument: str) -> Values:
 
 
 def _named(view: Description, row: int) -> str:
-    has_keys = all(stream.origin.has_keys and stream.origin.index.catalog for stream in view.streams)
+    has_keys = all(
+        "key" in stream.origin.stored_names and stream.origin.index.catalog for stream in view.streams
+    )
     return f"sample {row}" + (
         f" (key {catalog_of(view, ['key'])['key'][int(row)].as_py()!r:.100})" if has_keys else ""
     )

@@ -15,6 +15,7 @@ from streamkit.mds.annotated import size_of
 from streamkit.mds.kinds import PHOTO, UNKNOWN, Kind, has_bands_last, named_like_places
 from streamkit.read.stages import recipes
 from streamkit.read.stages.deliver import map_leaves
+from streamkit.read.stages.fused_photo import FusedPhoto
 from streamkit.read.stages.recipes import V2, UnalignedError
 from streamkit.read.stages.seeding import Seeder
 from streamkit.read.stages.spec import Path, SampleSpec, value_at, with_value
@@ -149,8 +150,11 @@ class AlignedStep:
             return sample
         before = self._rows_like_boxes(sample)
         # The steps reach the values through `passing`, so the containers are given nothing to pass on.
-        recipes.rebuilt(self._function, lambda step: partial(self._run, step, passing, masks))(None)
-        sample = passing.sample
+        photo = FusedPhoto(
+            self._function if self._in_one_call else None, values.keys() - masks - self._photos.keys()
+        )
+        recipes.rebuilt(self._function, lambda step: partial(self._run, step, passing, masks, photo))(None)
+        sample = photo.finished_in(passing.sample)
         if parted := {p for p in before - self._rows_like_boxes(sample) if _value(sample, p) is not None}:
             raise UnalignedError(
                 f"A step of the transform dropped boxes, and not their rows in {min(parted)[-1]!r}. Drop "
@@ -158,8 +162,14 @@ class AlignedStep:
             )
         return sample
 
-    def _run(self, step: Any, passing: _Passing, masks: set[Path], _: None) -> None:
-        count = len(passing.paths)
+    def _run(self, step: Any, passing: _Passing, masks: set[Path], photo: FusedPhoto, _: None) -> None:
+        for_the_rest = recipes.keeping_classes(step) if masks else step
+        if (
+            values := photo.paint(step, for_the_rest, passing.sample, passing.take(), passing.seeder)
+        ) is not None:
+            passing.put(values)
+            return
+        count, passing.sample = len(passing.paths), photo.finished_in(passing.sample)
         if not self._in_one_call or (count > 1 and not recipes.takes(step, count)):
             # The photos come last, since a colour step draws numbers only for them.
             restore = passing.seeder.capture()
@@ -174,10 +184,10 @@ class AlignedStep:
         else:
             # v2 takes only one plain tensor for an image, and `ToTensor` leaves every photo as one.
             for path in self._kinds.keys() - masks - self._photos.keys() if recipes.is_from(step, V2) else ():
-                if type(photo := _value(passing.sample, path)) is torch.Tensor:
-                    passing.sample = with_value(passing.sample, path, _tv_tensor("Image", photo))
-            step, values = recipes.keeping_classes(step) if masks else step, passing.take()
-            passing.put(step(*values) if count > 1 else step(values))
+                if type(image := _value(passing.sample, path)) is torch.Tensor:
+                    passing.sample = with_value(passing.sample, path, _tv_tensor("Image", image))
+            values = passing.take()
+            passing.put(for_the_rest(*values) if count > 1 else for_the_rest(values))
 
     def _with_tv_tensors(self, sample: Any, masks: set[Path], sizes: set[Any]) -> Any:
         from torchvision import tv_tensors

@@ -74,7 +74,8 @@ class SampleTransform:
                 sample = (seeder.private or GLOBAL_GENERATORS).call(joint, sample, seeder)
                 continue
             restore = seeder.capture() if len(paths) > 1 else None
-            if restore and self._checks_left >= 0 and not isinstance(function, CompiledTransform):
+            is_known = isinstance(function, CompiledTransform) and function.thread_safe if restore else True
+            if self._checks_left >= 0 and not is_known:
                 check_repeatable(function, value_at(sample, paths[0]), seeder)
             for number, path in enumerate(paths):
                 left -= 1

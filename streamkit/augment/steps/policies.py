@@ -1,0 +1,38 @@
+"""Rotations, affine maps, and the policies that choose among those and tables of levels."""
+
+from typing import Any
+
+from PIL import Image
+
+from streamkit.augment.canvas import Canvas, ImageKind
+from streamkit.augment.generators import Generators
+from streamkit.augment.steps.base import ImageStep, fuses
+from streamkit.augment.warp import WarpingImage
+
+
+@fuses("RandAugment", "TrivialAugmentWide", "AutoAugment", "RandomRotation", "RandomAffine")
+class WarpingStep(ImageStep):
+    """The library's own code and draws, on an image that warps faster. Pillow's other routines are kept."""
+
+    def covers(self, canvas: Canvas) -> bool:
+        return canvas.kind is ImageKind.PILLOW and canvas.channels == 3
+
+    def paint(self, canvas: Canvas, rng: Generators) -> None:
+        image = self.call(WarpingImage.of(canvas.finish().copy()), rng)
+        image.__class__ = Image.Image
+        canvas.become(image)
+
+    def call(self, value: Any, rng: Generators) -> Any:
+        return rng.call(self.transform, value)
+
+    def magnifies(self, eight_bit: bool) -> bool:
+        return eight_bit
+
+
+@fuses("timm.RandAugment", "timm.AutoAugment")
+class TimmPolicyStep(WarpingStep):
+    """It draws from Python's and numpy's global generators, in many functions."""
+
+    @property
+    def keeps_to_its_generators(self) -> bool:
+        return False
