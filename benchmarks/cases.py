@@ -1,6 +1,7 @@
 """The workloads whose speed is measured, and the least that streamkit must reach on each."""
 
 from collections.abc import Callable
+from importlib.util import find_spec
 from types import ModuleType
 from typing import NamedTuple
 
@@ -31,6 +32,13 @@ PHOTO_RECIPE = v1.Compose(
 )
 
 
+def timm_rand_augment() -> Callable:
+    from timm.data import create_transform
+
+    policy = {"auto_augment": "rand-m9-mstd0.5-inc1", "re_prob": 0.25, "re_mode": "pixel"}
+    return create_transform(224, is_training=True, **policy)
+
+
 def flip(image):
     return image.flip(-1)
 
@@ -53,7 +61,7 @@ class Case(NamedTuple):
 CASES = {
     "Pairs recipe, v1": Case(PAIRS, 10, pairs_recipe(v1), tolerance=1e-4, seconds=3),
     "Pairs recipe, v2": Case(PAIRS, 4, pairs_recipe(v2), tolerance=1e-4),
-    "photo recipe, 500x375": Case(SMALL_PHOTOS, 1.6, PHOTO_RECIPE, tolerance=TWO_LEVELS),
+    "photo recipe, 500x375": Case(SMALL_PHOTOS, 2, PHOTO_RECIPE, tolerance=TWO_LEVELS),
     "photo recipe, 1600x1200 (streamkit: resized at upload)": Case(
         LARGE_PHOTOS, 8, PHOTO_RECIPE, tolerance=TWO_LEVELS
     ),
@@ -64,3 +72,5 @@ CASES = {
     "plain photos, decoded": Case(PHOTOS, 1.25, rivals=PEERS),
     "flipped pairs": Case(PAIRS, 1.25, flip, rivals=PEERS),
 }
+if find_spec("timm"):
+    CASES["timm's recipe with RandAugment"] = Case(SMALL_PHOTOS, 2, timm_rand_augment(), tolerance=TWO_LEVELS)

@@ -13,7 +13,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import InterpolationMode, v2
 
 from benchmarks.apart import alternating, apart
-from benchmarks.cases import MEAN, STD, TWO_LEVELS
+from benchmarks.cases import MEAN, STD, TWO_LEVELS, timm_rand_augment
 from benchmarks.data import photo
 from benchmarks.options import Options
 from benchmarks.report import Result, medians
@@ -50,10 +50,6 @@ def timm_recipe(**options: Any) -> Any:
     from timm.data import create_transform
 
     return create_transform(224, **options)
-
-
-def timm_rand_augment() -> Any:
-    return timm_recipe(is_training=True, auto_augment="rand-m9-mstd0.5-inc1", re_prob=0.25, re_mode="pixel")
 
 
 def open_clip_recipe() -> Any:

@@ -13,7 +13,8 @@ from PIL import Image
 from streamkit.augment import kernels, pillow
 from streamkit.augment.kernels import Array
 from streamkit.augment.resample import Resampler, resized
-from streamkit.augment.window import PadMode, Window, as_planes, bounds, is_packed, padded
+from streamkit.augment.unscaled import Unscaled
+from streamkit.augment.window import PadMode, Window, as_packed, as_planes, bounds, is_packed, padded
 
 # Gives the memory for a result of this shape and type, or None to have it allocated.
 Allocator = Callable[[tuple[int, ...], torch.dtype], Array | None]
@@ -138,6 +139,13 @@ class Canvas:
         self._move_to(Window(partial(pillow.read, image), range(image.height), range(image.width)))
         self._original, self._info = image, image.info
 
+    def unscaled(self) -> Unscaled | None:
+        """In place of `finish`, if 8-bit RGB only remains to be scaled."""
+        if not self._factors or self.channels != 3:
+            return None
+        kind = tv_image_class() if self.kind is ImageKind.TV_IMAGE else torch.Tensor
+        return Unscaled(np.ascontiguousarray(as_packed(self._window.read())), self._scaling(), kind)
+
     def finish(self, out: Allocator | None = None) -> Any:
         """The image as the recipe would return it. A tensor lies in the memory that `out` gives."""
         if self.kind is ImageKind.PILLOW and self._original is None:
@@ -202,6 +210,8 @@ class Canvas:
 
 def finished(value: Any, out: Allocator | None = None) -> Any:
     """What the recipe would hold now, where `value` may be a canvas."""
+    if isinstance(value, Canvas) and getattr(out, "takes_unscaled", False) and (unscaled := value.unscaled()):
+        return unscaled
     if out and isinstance(value, torch.Tensor):
         value = Canvas.open(value) or value
     return value.finish(out) if isinstance(value, Canvas) else value

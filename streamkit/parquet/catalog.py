@@ -49,9 +49,11 @@ class ParquetCatalog:
                 yield from self._measures(*inner, field.type, child_feature(feature, field.name))
         elif is_list(kind) or types.is_map(kind):
             yield f"{name}_length"
-        elif types.is_primitive(kind) or types.is_decimal(kind):
-            yield name
-        elif types.is_large_string(kind) and self._is_small(stored):
+        elif (
+            types.is_primitive(kind)
+            or types.is_decimal(kind)
+            or (types.is_large_string(kind) and self._is_small(stored))
+        ):
             yield name
 
     def _is_small(self, column: str) -> bool:

@@ -14,6 +14,7 @@ from torchvision.transforms import InterpolationMode, v2
 
 import streamkit as sk
 from streamkit.augment import pillow as decoding
+from streamkit.augment.unscaled import Unscaled
 from tests.support.augmenting import as_array, assert_agrees, jpeg, opened, pillow, seeded
 from tests.support.extras import need_module
 
@@ -168,3 +169,24 @@ def test_timms_and_open_clips_recipes():
         exactly(fast, partial(opened, PHOTO), 25)
         for make in (pillow().copy, pillow(channels=1).copy, pillow(channels=4).copy) * fast.thread_safe:
             assert [assert_agrees(fast, make, seed) for seed in range(3)] in ([True] * 3, [False] * 3)
+
+
+@pytest.mark.parametrize(
+    "last", [[v1.ToTensor()], [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]], ids=["v1", "v2"]
+)
+@pytest.mark.parametrize("colour", [[], [v1.ColorJitter(0.3)]], ids=["packed", "planes"])
+def test_workers_that_leave_the_last_conversion_to_the_batch_give_the_same_bits(
+    annotated, last, colour, monkeypatch
+):
+    recipe = v1.Compose(
+        [v1.RandomResizedCrop(224), *colour, v1.RandomHorizontalFlip(), *last, v1.Normalize([0.4], [0.3])]
+    )
+    dataset, scaled = (
+        sk.StreamingDataset(annotated, columns=["image", "labels"], transform={"image": recipe}),
+        [],
+    )
+    scale = Unscaled.scaled_into
+    monkeypatch.setattr(Unscaled, "scaled_into", lambda *given: scaled.append(1) or scale(*given))
+    alone, helped = (next(iter(sk.StreamingDataLoader(dataset, 12, num_workers=n))) for n in (0, 2))
+    torch.testing.assert_close(helped, alone, rtol=0, atol=0)
+    assert scaled and type(helped["image"]) is type(alone["image"])

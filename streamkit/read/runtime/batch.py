@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from streamkit.augment.unscaled import Unscaled
 from streamkit.order.sequence import Order
 from streamkit.read.runtime.memory import BatchBlocks, BufferPool
 from streamkit.read.runtime.planner import BatchRequest
 from streamkit.read.runtime.workers import Worker
 from streamkit.read.stages.batching import BatchProcessor, BatchResult
+from streamkit.read.stages.deliver import map_leaves
 from streamkit.read.stages.fetch import Bytes
 from streamkit.read.stages.pipeline import BatchChunk, ChunkResult
 
@@ -24,6 +26,7 @@ class ChunkReply(NamedTuple):
     columns: list[str]
     collated: bool
     counts: Counter[str]  # what the worker's cache did
+    has_unscaled: bool
 
 
 class ChunkService:
@@ -38,7 +41,7 @@ class ChunkService:
         counts, rows = processor.samples.shards.counts, slice(0, len(chunk.samples))
         counts.clear()
         self._pool = self._pool or BufferPool()
-        memory = BatchBlocks(rows.stop, self._pool, chunk.start)
+        memory = BatchBlocks(rows.stop, self._pool, chunk.start, is_sent=not whole)
         result = processor.process(chunk, memory)
         self._pool.spare = sum(block.nbytes for block in memory.blocks.values())
         values = [*result.columns.values(), *result.samples]
@@ -47,9 +50,11 @@ class ChunkService:
         if collated := whole and costly and len(result.skipped) < rows.stop:
             values = [processor.collate(result, rows, int(chunk.seeds[0]), memory)]
             result.stopwatch.lap("collate")
-        return ChunkReply(
-            replace(result, samples=[], columns={}), [*result.columns], collated, counts
-        ), values
+        leaves: list[Any] = []
+        if processor.samples.functions and not whole:
+            map_leaves(result.samples, leaves.append)
+        note, has_unscaled = replace(result, samples=[], columns={}), Unscaled in map(type, leaves)
+        return ChunkReply(note, [*result.columns], collated, counts, has_unscaled), values
 
 
 class PendingBatch:
@@ -83,12 +88,22 @@ class PendingBatch:
             return result
         result.columns = dict(zip(reply.columns, values, strict=False))
         result.samples = values[len(reply.columns) :]
+        if reply.has_unscaled:
+            result.samples = [
+                map_leaves(sample, partial(self._scaled, row))
+                for row, sample in enumerate(result.samples, rows.start)
+            ]
         for name, column in result.columns.items():
             if isinstance(column, np.ndarray):
                 target = self._memory.rows(rows.start, len(column), name, column.shape[1])
                 if column.ctypes.data != target.ctypes.data:  # too small to have been sent apart
                     target[:] = column
         return result
+
+    def _scaled(self, row: int, leaf: Any) -> Any:
+        if not isinstance(leaf, Unscaled):
+            return leaf
+        return leaf.scaled_into(self._memory.rows(row, 1, Unscaled, leaf.nbytes))
 
     def _place(self, rows: slice, reply: ChunkReply, value: int, nth: int, size: int) -> Bytes:
         """Where an array from a worker lands: in its rows of a block, which is then the stacked column."""
@@ -97,6 +112,8 @@ class PendingBatch:
         if value < len(reply.columns):
             count = rows.stop - rows.start
             return self._memory.rows(rows.start, count, reply.columns[value], size // count).reshape(-1)
+        if reply.has_unscaled:
+            return np.empty(size, np.uint8)
         return self._memory.rows(rows.start + value - len(reply.columns), 1, nth, size).reshape(-1)
 
     def batches(self, order: Order) -> Iterator[BatchResult]:

@@ -62,8 +62,8 @@ class BufferPool:
 class BatchBlocks:
     """The memory of `count` samples of a batch, from its `first`: a block per column, a row per sample."""
 
-    def __init__(self, count: int, pool: BufferPool, first: int = 0) -> None:
-        self._count, self._pool, self._first = count, pool, first
+    def __init__(self, count: int, pool: BufferPool, first: int = 0, is_sent: bool = False) -> None:
+        self._count, self._pool, self._first, self.is_sent = count, pool, first, is_sent
         self._allocating = threading.Lock()
         self.blocks: dict[Any, Bytes] = {}
 

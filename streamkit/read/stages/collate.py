@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from streamkit.augment.unscaled import Unscaled
 from streamkit.errors import ConfigError
 from streamkit.mds.arrays import as_numpy, is_framework_array, is_ml_dtype, stored_dtype, to_tensor
 from streamkit.mds.images import image_to_tensor
@@ -25,6 +26,8 @@ class BatchMemory(Protocol):
 
     #: Blocks in which a column's values may already lie, a row for each sample.
     blocks: dict[Any, Bytes]
+    #: Whether the samples go to another process before they are collated.
+    is_sent: bool
 
     def take(self, size: int) -> Bytes: ...
 
@@ -33,7 +36,7 @@ class BatchMemory(Protocol):
 
 def weigh(value: Any) -> int:
     """About how much RAM a sample takes."""
-    if isinstance(value := as_numpy(value), torch.Tensor | np.ndarray):
+    if isinstance(value := as_numpy(value), torch.Tensor | np.ndarray | Unscaled):
         return 128 + int(value.nbytes)
     if isinstance(value, Image.Image):
         return 128 + value.width * value.height * (1 if value.mode in ("1", "L", "P") else 4)

@@ -188,7 +188,7 @@ class SampleProcessor:
                 result.stopwatch.lap("fetch")
                 if seeded:
                     seeder.seed(int(chunk.seeds[place]))
-                row_of = partial(memory.rows, chunk.start + place, 1) if memory else None
+                row_of = RowOf(memory, chunk.start + place) if memory else None
                 variant = 0 if chunk.variants is None else int(chunk.variants[place])
                 try:
                     sample = (

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,19 +13,37 @@ from streamkit.augment import CompiledTransform, can_fuse, compile_transform
 from streamkit.augment.generators import GLOBAL_GENERATORS
 from streamkit.errors import ConfigError
 from streamkit.read.stages.aligned import aligned, check_repeatable
-from streamkit.read.stages.fetch import Bytes
+from streamkit.read.stages.collate import BatchMemory
 from streamkit.read.stages.recipes import has_own_code
 from streamkit.read.stages.seeding import Seeder
 from streamkit.read.stages.spec import Path, SampleSpec, value_at, with_value
 
 Function = Callable[[Any], Any]
 Transform = Function | Mapping[Any, Function | None]
-#: The sample's row, of so many bytes, in the batch's block for a path.
-RowOf = Callable[[Path, int], Bytes]
 #: By stream: the transforms that its samples go through in turn.
 Chains = Sequence[Sequence[Transform | None]]
 #: How many samples show whether a function of several columns draws numbers that cannot be shared.
 _SAMPLES_CHECKED = 16
+
+
+class RowOf(NamedTuple):
+    """A sample's place in the memory of its batch."""
+
+    memory: BatchMemory
+    row: int
+
+
+@dataclass
+class _Output:
+    """Gives a fused transform the sample's row of a column."""
+
+    place: RowOf
+    path: Path
+    takes_unscaled: bool
+
+    def __call__(self, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
+        kind, (memory, row) = np.dtype(str(dtype).removeprefix("torch.")), self.place
+        return memory.rows(row, 1, self.path, math.prod(shape) * kind.itemsize).view(kind).reshape(shape)
 
 
 def functions_in(*transforms: Transform | None) -> list[Function]:
@@ -86,7 +104,9 @@ class SampleTransform:
                 if isinstance(function, CompiledTransform):
                     # Only a column's last step may write into the batch.
                     last = not left or path not in self.paths[-left:]
-                    out = partial(_as_array, row_of, path) if row_of and last else None
+                    out = (
+                        _Output(row_of, path, row_of.memory.is_sent and not left) if row_of and last else None
+                    )
                     rng = seeder.private
                     value = (
                         function.apply(value, rng, out, self._unshared) if rng else function(value, out=out)
@@ -112,11 +132,6 @@ def _steps_of(transform: Transform | None, spec: SampleSpec) -> Iterator[tuple[l
             f"`transform` is a {type(transform).__name__}. Give a function of the sample, or a dict of "
             "functions by column."
         )
-
-
-def _as_array(row_of: RowOf, path: Path, shape: tuple[int, ...], dtype: torch.dtype) -> Any:
-    kind = np.dtype(str(dtype).removeprefix("torch."))
-    return row_of(path, math.prod(shape) * kind.itemsize).view(kind).reshape(shape)
 
 
 def _path_of(name: Any, spec: SampleSpec) -> Path:
