@@ -2,6 +2,7 @@
 
 import copy
 import random
+from collections import Counter
 from functools import partial
 
 import numpy as np
@@ -187,6 +188,50 @@ def test_workers_that_leave_the_last_conversion_to_the_batch_give_the_same_bits(
     )
     scale = Unscaled.scaled_into
     monkeypatch.setattr(Unscaled, "scaled_into", lambda *given: scaled.append(1) or scale(*given))
-    alone, helped = (next(iter(sk.StreamingDataLoader(dataset, 12, num_workers=n))) for n in (0, 2))
+    alone, helped = (first_batch(dataset, num_workers=n) for n in (0, 2))
     torch.testing.assert_close(helped, alone, rtol=0, atol=0)
     assert scaled and type(helped["image"]) is type(alone["image"])
+
+
+def first_batch(dataset, **options):
+    loader = sk.StreamingDataLoader(dataset, 12, **options)
+    loader.set_epoch(0)
+    return next(iter(loader))
+
+
+def test_workers_pass_on_any_container(annotated):
+    dataset = sk.StreamingDataset(
+        annotated, transform=lambda s: {"n": Counter("aa"), "shape": s["mask"].shape}
+    )
+    assert first_batch(dataset, num_workers=2, collate_fn=list)[0] == {"n": {"a": 2}, "shape": (75, 100)}
+
+
+class Restless:
+    """It changes its list of recipes, copies one, and counts on one that works in place."""
+
+    def __init__(self):
+        self.views = [v1.Compose([v1.RandomResizedCrop(size), v1.ToTensor()]) for size in (8, 9, 10)]
+        self.normalize = v1.Normalize([0.4], [0.2], inplace=True)
+        self.weights = dict.fromkeys(self.views, 2)
+        self.whole = v1.Compose([v1.Resize(30), self])
+
+    def __call__(self, image):
+        self.views.append(self.views.pop(0))
+        self.last = self.views[:2]
+        views = [self.views[0](image) * self.weights[self.views[0]], copy.deepcopy(self.views[1])(image)]
+        self.normalize(views[0])
+        return views
+
+
+def test_a_holder_may_do_as_it_likes_with_its_recipes():
+    plain, holder = Restless(), Restless()
+    fast = sk.compile_transform(holder.whole)
+    for seed in range(4):
+        got, expected = (seeded(recipe, opened(PHOTO), seed)[0] for recipe in (fast, plain.whole))
+        torch.testing.assert_close(got, expected, rtol=0, atol=0)
+    assert {type(view) for view in holder.views + holder.last} == {v1.Compose}
+
+
+def test_a_fill_for_each_type_holds():
+    recipe = v2.Compose([v2.Resize(200), v2.RandomRotation((1, 1), fill={Image.Image: 128, "others": 0})])
+    exactly(sk.compile_transform(recipe), partial(opened, PHOTO), 1)

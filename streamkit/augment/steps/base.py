@@ -11,12 +11,12 @@ import torch
 
 from streamkit.augment.canvas import Canvas, ImageKind, finished
 from streamkit.augment.generators import Generators
-from streamkit.augment.pillow import decode_whole
 
 S = TypeVar("S", bound="type[TransformStep]")
 
 _STEPS: "dict[str, type[TransformStep]]" = {}
-_MOST_HELD = 64  # a longer list is data
+#: The name of the step for objects that hold recipes, whatever their class.
+HOLDER = ""
 _NUMBERS = frozenset({float, int})
 _METHODS = frozenset({"forward", "get_params", "make_params", "transform"})
 #: What a subclass may have and still do just what its parent does. Python itself adds most of these.
@@ -47,6 +47,11 @@ class TransformStep:
         # Both are set by the self-check.
         self.fused = False
         self.verdict: str | None = None
+
+    @staticmethod
+    def suits(transform: Any) -> bool:
+        """For a step that is not found by its transform's class."""
+        return False
 
     def run(self, value: Any, rng: Generators) -> Any:
         """Takes and returns what the transform does, or a canvas that stands in for it."""
@@ -188,83 +193,9 @@ def is_customised(transform: Any) -> bool:
 
 def step_class(transform: Any) -> type[TransformStep]:
     step = registered_step(type(transform))
-    if step is None and recipes_in(transform):
-        return HolderStep
-    return step if step and not is_customised(transform) else TransformStep
-
-
-def recipes_in(holder: Any) -> list[Any]:
-    """Those in a plain object's attributes, and in its lists. One that a copy could disturb has none."""
-    cls: Any = type(holder)
-    is_plain = cls.__setattr__ is object.__setattr__ and cls.__new__ is object.__new__
-    if (
-        not is_plain
-        or hasattr(cls, "__del__")
-        or hasattr(cls, "__slots__")
-        or not hasattr(holder, "__dict__")
-    ):
-        return []
-    if any(base.__module__.startswith("torchvision.") for base in cls.__mro__):
-        return []
-    values = (item for value in vars(holder).values() for item in _items_of(value))
-    return [v for v in values if registered_step(type(v)) and not isinstance(v, torch.nn.Sequential)]
-
-
-def _items_of(value: Any) -> Sequence[Any]:
-    return value if type(value) in (list, tuple) and len(value) <= _MOST_HELD else [value]
-
-
-class HolderStep(TransformStep):
-    """An object of the user's that calls recipes, as for several views of a photo.
-
-    Its own code runs on a twin, whose recipes are fused.
-    """
-
-    def __init__(self, transform: Any) -> None:
-        super().__init__(transform)
-        self.held = [step_class(recipe)(recipe) for recipe in recipes_in(transform)]
-
-    def run(self, value: Any, rng: Generators) -> Any:
-        fused = {id(step.transform): _FusedRecipe(step, rng) for step in self.held}
-        own, twin = vars(self.transform), object.__new__(type(self.transform))
-        given = dict(own)
-        for name, held in own.items():
-            if any(id(item) in fused for item in _items_of(held)):
-                items = [fused.get(id(item), item) for item in _items_of(held)]
-                given[name] = type(held)(items) if type(held) in (list, tuple) else items[0]
-        vars(twin).update(given)
-        decode_whole(value := finished(value))
-        try:
-            return twin(value)
-        finally:  # what it has noted on itself, such as a count
-            changed = {n: new for n, new in vars(twin).items() if n not in given or new is not given[n]}
-            own.update({n: new._recipe if type(new) is _FusedRecipe else new for n, new in changed.items()})
-
-    def is_current(self) -> bool:
-        """Other recipes that it is given later run as they are."""
-        return all(step.is_current() for step in self.held)
-
-
-class _FusedRecipe:
-    """Passes for a recipe in every way, and is faster to call."""
-
-    def __init__(self, step: TransformStep, rng: Generators) -> None:
-        vars(self).update(_recipe=step.transform, _step=step, _rng=rng)
-
-    def __call__(self, *inputs: Any, **named: Any) -> Any:
-        if len(inputs) != 1 or named or not self._step.is_current():
-            return self._recipe(*inputs, **named)
-        return finished(self._step.run(inputs[0], self._rng))
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self)["_recipe"], name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._recipe, name, value)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self._recipe)
+    if step is None:
+        return _STEPS[HOLDER] if _STEPS[HOLDER].suits(transform) else TransformStep
+    return TransformStep if is_customised(transform) else step
 
 
 def altered(transform: Any, **arguments: Any) -> Any:

@@ -15,7 +15,9 @@ class WarpingStep(ImageStep):
     """The library's own code and draws, on an image that warps faster. Pillow's other routines are kept."""
 
     def covers(self, canvas: Canvas) -> bool:
-        return canvas.kind is ImageKind.PILLOW and canvas.channels == 3
+        # v2 looks up a dict of fills by the image's exact type.
+        has_one_fill = not isinstance(getattr(self.transform, "fill", None), dict)
+        return canvas.kind is ImageKind.PILLOW and canvas.channels == 3 and has_one_fill
 
     def paint(self, canvas: Canvas, rng: Generators) -> None:
         image = self.call(WarpingImage.of(canvas.finish().copy()), rng)
@@ -36,3 +38,8 @@ class TimmPolicyStep(WarpingStep):
     @property
     def keeps_to_its_generators(self) -> bool:
         return False
+
+    def covers(self, canvas: Canvas) -> bool:
+        choices = getattr(self.transform, "policy", None) or [getattr(self.transform, "ops", [None])]
+        functions = (getattr(operation, "aug_fn", None) for choice in choices for operation in choice)
+        return super().covers(canvas) and all(getattr(f, "__module__", "") == self._home for f in functions)

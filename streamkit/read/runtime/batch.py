@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,9 +15,9 @@ from streamkit.read.runtime.memory import BatchBlocks, BufferPool
 from streamkit.read.runtime.planner import BatchRequest
 from streamkit.read.runtime.workers import Worker
 from streamkit.read.stages.batching import BatchProcessor, BatchResult
-from streamkit.read.stages.deliver import map_leaves
 from streamkit.read.stages.fetch import Bytes
 from streamkit.read.stages.pipeline import BatchChunk, ChunkResult
+from streamkit.read.stages.spec import Path, value_at, with_value
 
 
 class ChunkReply(NamedTuple):
@@ -27,6 +28,13 @@ class ChunkReply(NamedTuple):
     collated: bool
     counts: Counter[str]  # what the worker's cache did
     has_unscaled: bool
+
+
+def _unscaled_in(sample: Any, processor: BatchProcessor) -> Iterator[tuple[Path, Unscaled]]:
+    for path in {transform.unscaled_at for transform in processor.samples.transforms}:
+        with suppress(LookupError, TypeError):  # it is of another stream
+            if path and isinstance(value := value_at(sample, path), Unscaled):
+                yield path, value
 
 
 class ChunkService:
@@ -50,10 +58,8 @@ class ChunkService:
         if collated := whole and costly and len(result.skipped) < rows.stop:
             values = [processor.collate(result, rows, int(chunk.seeds[0]), memory)]
             result.stopwatch.lap("collate")
-        leaves: list[Any] = []
-        if processor.samples.functions and not whole:
-            map_leaves(result.samples, leaves.append)
-        note, has_unscaled = replace(result, samples=[], columns={}), Unscaled in map(type, leaves)
+        has_unscaled = any(path for sample in result.samples for path, _ in _unscaled_in(sample, processor))
+        note = replace(result, samples=[], columns={})
         return ChunkReply(note, [*result.columns], collated, counts, has_unscaled), values
 
 
@@ -88,22 +94,16 @@ class PendingBatch:
             return result
         result.columns = dict(zip(reply.columns, values, strict=False))
         result.samples = values[len(reply.columns) :]
-        if reply.has_unscaled:
-            result.samples = [
-                map_leaves(sample, partial(self._scaled, row))
-                for row, sample in enumerate(result.samples, rows.start)
-            ]
+        for place, sample in enumerate(result.samples if reply.has_unscaled else ()):
+            for path, image in _unscaled_in(sample, self._processor):
+                row = self._memory.rows(rows.start + place, 1, path, image.nbytes)
+                result.samples[place] = with_value(sample, path, image.scaled_into(row))
         for name, column in result.columns.items():
             if isinstance(column, np.ndarray):
                 target = self._memory.rows(rows.start, len(column), name, column.shape[1])
                 if column.ctypes.data != target.ctypes.data:  # too small to have been sent apart
                     target[:] = column
         return result
-
-    def _scaled(self, row: int, leaf: Any) -> Any:
-        if not isinstance(leaf, Unscaled):
-            return leaf
-        return leaf.scaled_into(self._memory.rows(row, 1, Unscaled, leaf.nbytes))
 
     def _place(self, rows: slice, reply: ChunkReply, value: int, nth: int, size: int) -> Bytes:
         """Where an array from a worker lands: in its rows of a block, which is then the stacked column."""

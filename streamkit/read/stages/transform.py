@@ -78,6 +78,9 @@ class SampleTransform:
         self.per_box = {spec.final(path) for joint in together for path in joint.per_box}
         #: The paths that code other than torchvision's sees.
         self.free = [path for paths, function in steps if has_own_code(function) for path in paths]
+        #: Where a finished sample may hold an `Unscaled` image. A function of the whole sample could move it.
+        is_last_fused = steps and isinstance(steps[-1][1], CompiledTransform) and () not in self.paths
+        self.unscaled_at = spec.final(self.paths[-1]) if is_last_fused else None
         self._checks_left = _SAMPLES_CHECKED
         # A column that `columns` names twice, by itself and with its parent, is one array in two places.
         self._unshared = len({field.name for _, field in spec.fields}) == len(spec.fields)
@@ -105,7 +108,9 @@ class SampleTransform:
                     # Only a column's last step may write into the batch.
                     last = not left or path not in self.paths[-left:]
                     out = (
-                        _Output(row_of, path, row_of.memory.is_sent and not left) if row_of and last else None
+                        _Output(row_of, path, row_of.memory.is_sent and not left and bool(self.unscaled_at))
+                        if row_of and last
+                        else None
                     )
                     rng = seeder.private
                     value = (
