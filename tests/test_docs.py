@@ -16,9 +16,8 @@ from typing import NamedTuple
 import pytest
 from gcsfs.core import GCSFileSystem
 
-import streamkit as sk
 from tests.support.extras import FRAMEWORKS, need_module
-from tests.support.manual import make_folders, pair
+from tests.support.manual import make_folders
 from tests.support.warm import warm_python
 
 ROOT = Path(__file__).parents[1]
@@ -58,13 +57,8 @@ def says(shown, printed):
 
 @pytest.fixture(scope="module")
 def environment(gcs, tmp_path_factory):
-    """A reader's shell, in which `gs://my-bucket` is on the emulator and holds the pairs."""
+    """A reader's shell, in which `gs://my-bucket` is an empty bucket on the emulator."""
     GCSFileSystem(skip_instance_cache=True, **gcs.options).mkdir("my-bucket")
-    for split, numbers in {"train": range(64), "val": range(64, 80), "test": range(80, 96)}.items():
-        url = f"gs://my-bucket/pairs/{split}"
-        with sk.MDSWriter(url, size_limit="16KB", storage_options=gcs.options) as writer:
-            for number in numbers:
-                writer.write(pair(number))
     settings = tmp_path_factory.mktemp("settings")
     (settings / "gcs.json").write_text(json.dumps({"gs": gcs.options, "gcs": gcs.options}))
     return {"FSSPEC_CONFIG_DIR": str(settings), "PYTHONPATH": str(ROOT)}
