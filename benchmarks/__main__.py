@@ -14,7 +14,7 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from benchmarks.options import Options
+from benchmarks.common.options import Options
 
 MEASURES = (
     "speed",
@@ -97,9 +97,10 @@ def _keep_to_this_machine(root: Path) -> None:
 
 def _run(name: str, options: Options) -> bool:
     if name == "scan":  # a child's peak memory starts from its parent's, so it needs a small parent
-        return not subprocess.run([sys.executable, "-m", "benchmarks.scan"]).returncode
+        return not subprocess.run([sys.executable, "-m", "benchmarks.writing.scan"]).returncode
+    (file,) = Path(__file__).parent.glob(f"*/{name}.py")
     met = True
-    for result in importlib.import_module(f"benchmarks.{name}").run(options):
+    for result in importlib.import_module(f"benchmarks.{file.parent.name}.{name}").run(options):
         print(result, flush=True)
         met &= result.met
     return met

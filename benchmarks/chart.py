@@ -5,7 +5,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.cases import CASES
+from benchmarks.common.cases import CASES
 
 _NAMES = {
     "litdata": "litdata",

@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 from types import ModuleType
 
-from benchmarks.apart import alternating, apart
-from benchmarks.data import make_once
-from benchmarks.options import Options
-from benchmarks.report import Result
+from benchmarks.common.apart import alternating, apart
+from benchmarks.common.data import make_once
+from benchmarks.common.options import Options
+from benchmarks.common.report import Result
 
 SHARDS, PER_SHARD, SAMPLES, VERSIONS = 20, 60, 1_000_000, 100
 

@@ -16,12 +16,12 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.apart import alternating, apart
-from benchmarks.cases import flip
-from benchmarks.contenders import PEERS, Job
-from benchmarks.data import MB, PAIRS, prepared
-from benchmarks.options import Options
-from benchmarks.report import Result, beside_baseline
+from benchmarks.common.apart import alternating, apart
+from benchmarks.common.cases import flip
+from benchmarks.common.contenders import PEERS, Job
+from benchmarks.common.data import MB, PAIRS, prepared
+from benchmarks.common.options import Options
+from benchmarks.common.report import Result, beside_baseline
 
 BATCH = PAIRS.batch_size * 2 * 3 * 224 * 224 * 4
 PIXEL = torch.zeros(1, 1, 1)

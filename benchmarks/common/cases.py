@@ -8,8 +8,17 @@ from typing import NamedTuple
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from benchmarks.contenders import PEERS, decode
-from benchmarks.data import EMBEDDINGS, JPEG_BYTES, LARGE_PHOTOS, PAIRS, PHOTOS, SMALL_PHOTOS, TOKENS, Data
+from benchmarks.common.contenders import PEERS, decode
+from benchmarks.common.data import (
+    EMBEDDINGS,
+    JPEG_BYTES,
+    LARGE_PHOTOS,
+    PAIRS,
+    PHOTOS,
+    SMALL_PHOTOS,
+    TOKENS,
+    Data,
+)
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 TWO_LEVELS = 2 / 255 / min(STD)

@@ -16,12 +16,12 @@ from typing import NamedTuple
 import torch
 from torch.utils.data import DataLoader
 
-from benchmarks.apart import alternating, apart
-from benchmarks.contenders import decode
-from benchmarks.link import slow_link
-from benchmarks.options import Options
-from benchmarks.parquet_data import SETS, ParquetData
-from benchmarks.report import Result
+from benchmarks.common.apart import alternating, apart
+from benchmarks.common.contenders import decode
+from benchmarks.common.link import slow_link
+from benchmarks.common.options import Options
+from benchmarks.common.parquet_data import SETS, ParquetData
+from benchmarks.common.report import Result
 
 
 class Figures(NamedTuple):

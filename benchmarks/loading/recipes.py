@@ -12,11 +12,11 @@ from PIL import Image
 from torchvision import transforms as v1
 from torchvision.transforms import InterpolationMode, v2
 
-from benchmarks.apart import alternating, apart
-from benchmarks.cases import MEAN, STD, TWO_LEVELS, timm_rand_augment
-from benchmarks.data import photo
-from benchmarks.options import Options
-from benchmarks.report import Result, medians
+from benchmarks.common.apart import alternating, apart
+from benchmarks.common.cases import MEAN, STD, TWO_LEVELS, timm_rand_augment
+from benchmarks.common.data import photo
+from benchmarks.common.options import Options
+from benchmarks.common.report import Result, medians
 
 PHOTOS, IMAGES_TIMED = 20, 200
 FINISH = [v1.ToTensor(), v1.Normalize(MEAN, STD)]

@@ -28,7 +28,7 @@ class Options(NamedTuple):
 
     def streamkit(self, name: str) -> ModuleType:
         """Import a contender's checkout. Both have one name, so call this only in a process apart."""
-        checkout = self.baseline if name == "baseline" else Path(__file__).resolve().parents[1]
+        checkout = self.baseline if name == "baseline" else Path(__file__).resolve().parents[2]
         sys.path.insert(0, str(checkout))
         package = importlib.import_module("streamkit")
         assert Path(package.__file__).parents[1] == checkout, f"{package.__file__} is not in {checkout}"

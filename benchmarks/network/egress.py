@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.apart import apart
-from benchmarks.contenders import Job
-from benchmarks.data import MB, Data, prepared
-from benchmarks.link import Link, slow_link
-from benchmarks.options import Options
-from benchmarks.report import Result
+from benchmarks.common.apart import apart
+from benchmarks.common.contenders import Job
+from benchmarks.common.data import MB, Data, prepared
+from benchmarks.common.link import Link, slow_link
+from benchmarks.common.options import Options
+from benchmarks.common.report import Result
 
 SAMPLE_BYTES, NODES_RUN = 64 << 10, 3
 

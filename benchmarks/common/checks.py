@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from benchmarks.contenders import Job
+from benchmarks.common.contenders import Job
 
 
 def check_batch(job: Job, batch: dict) -> None:

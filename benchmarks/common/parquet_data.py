@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.data import make_once, photo
-from benchmarks.options import Options
+from benchmarks.common.data import make_once, photo
+from benchmarks.common.options import Options
 
 FILES, CLASSES, WIDTH = 4, 100, 32
 _WORDS = np.array([f"{n * 2654435761 % 36**4:x}"[: 2 + n % 5] for n in range(5000)])

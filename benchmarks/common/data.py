@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from benchmarks.apart import apart
-from benchmarks.options import Options
+from benchmarks.common.apart import apart
+from benchmarks.common.options import Options
 
 MB = 1 << 20
 _DISTINCT_PHOTOS = 61  # they are slow to make, and no contender gains from a repeat

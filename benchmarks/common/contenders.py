@@ -12,8 +12,8 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 from torchvision.io import decode_jpeg
 
-from benchmarks.data import Data
-from benchmarks.options import Options
+from benchmarks.common.data import Data
+from benchmarks.common.options import Options
 
 PEERS = ("litdata", "mosaic", "webdataset", "pt")
 

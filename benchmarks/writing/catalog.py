@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from benchmarks.apart import apart
-from benchmarks.options import Options
-from benchmarks.report import Result, medians
+from benchmarks.common.apart import apart
+from benchmarks.common.options import Options
+from benchmarks.common.report import Result, medians
 
 
 def _rows(count: int) -> list[Any]:

@@ -16,11 +16,11 @@ from pathlib import Path
 import torch
 from torch.utils.data import DataLoader
 
-from benchmarks.apart import apart
-from benchmarks.data import make_once
-from benchmarks.options import Options
-from benchmarks.parquet_data import SETS, ParquetData
-from benchmarks.report import Result
+from benchmarks.common.apart import apart
+from benchmarks.common.data import make_once
+from benchmarks.common.options import Options
+from benchmarks.common.parquet_data import SETS, ParquetData
+from benchmarks.common.report import Result
 
 
 def ours(options: Options, data: ParquetData, folder: Path, workers: int) -> Iterable[dict]:

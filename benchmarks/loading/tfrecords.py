@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from benchmarks.apart import alternating, apart
-from benchmarks.data import make_once
-from benchmarks.options import Options
-from benchmarks.report import Result, medians
+from benchmarks.common.apart import alternating, apart
+from benchmarks.common.data import make_once
+from benchmarks.common.options import Options
+from benchmarks.common.report import Result, medians
 
 FILES, SHUFFLE_BUFFER = 32, 10_000
 RIVALS = ("TFRecords", "TFRecords with no tuner")  # ours has none, which spares a wait at each epoch's end

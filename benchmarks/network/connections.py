@@ -8,13 +8,13 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.apart import alternating
-from benchmarks.contenders import Job
-from benchmarks.data import MB, PAIRS, prepared
-from benchmarks.link import Link, slow_link
-from benchmarks.options import Options
-from benchmarks.report import Result, beside_baseline, medians
-from benchmarks.waiting import cold, first_batch, size_of
+from benchmarks.common.apart import alternating
+from benchmarks.common.contenders import Job
+from benchmarks.common.data import MB, PAIRS, prepared
+from benchmarks.common.link import Link, slow_link
+from benchmarks.common.options import Options
+from benchmarks.common.report import Result, beside_baseline, medians
+from benchmarks.network.waiting import cold, first_batch, size_of
 
 RATE = 10e6  # bytes a second on each connection: slow enough that 2 cores can serve and read dozens
 WANTED = 14  # connections, which at a bucket's 85 MB/s fill 10 Gbit/s

@@ -15,13 +15,13 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from benchmarks.apart import alternating
-from benchmarks.checks import check_batch
-from benchmarks.contenders import Job
-from benchmarks.data import PAIRS, prepared
-from benchmarks.options import Options
-from benchmarks.report import Result
-from benchmarks.waiting import cold, size_of
+from benchmarks.common.apart import alternating
+from benchmarks.common.checks import check_batch
+from benchmarks.common.contenders import Job
+from benchmarks.common.data import PAIRS, prepared
+from benchmarks.common.options import Options
+from benchmarks.common.report import Result
+from benchmarks.network.waiting import cold, size_of
 from tests.support.programs import seaweed_server
 from tests.support.servers import BUCKET, Bucket
 

@@ -14,13 +14,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from benchmarks.apart import alternating, apart
-from benchmarks.cases import CASES, Case
-from benchmarks.checks import check_batch, difference_from_torchvision
-from benchmarks.contenders import Job, decode
-from benchmarks.data import PAIRS, prepared
-from benchmarks.options import Options
-from benchmarks.report import Result, beside_baseline, medians
+from benchmarks.common.apart import alternating, apart
+from benchmarks.common.cases import CASES, Case
+from benchmarks.common.checks import check_batch, difference_from_torchvision
+from benchmarks.common.contenders import Job, decode
+from benchmarks.common.data import PAIRS, prepared
+from benchmarks.common.options import Options
+from benchmarks.common.report import Result, beside_baseline, medians
 
 CORES = os.cpu_count() or 1
 

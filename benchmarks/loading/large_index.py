@@ -7,9 +7,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.apart import apart
-from benchmarks.options import Options
-from benchmarks.report import Result
+from benchmarks.common.apart import apart
+from benchmarks.common.options import Options
+from benchmarks.common.report import Result
 
 SHARDS, SAMPLES = 100_000, 10_000
 
@@ -46,7 +46,7 @@ def measure(folder: str) -> None:
 def run(options: Options) -> Iterator[Result]:
     folder, runs = options.root / "large-index", options.runs
     apart(write_index, folder)
-    command = [sys.executable, "-m", "benchmarks.large_index", folder]
+    command = [sys.executable, "-m", "benchmarks.loading.large_index", folder]
     seconds, peak = sorted(json.loads(subprocess.check_output(command)) for _ in range(runs))[runs // 2]
     met = seconds <= 10 and peak <= 1024
     yield Result("an index of a billion samples", f"{seconds:.1f} s and {peak:.0f} MB", "10 s and 1 GB", met)

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from benchmarks.apart import alternating, apart
-from benchmarks.data import MB, make_once
-from benchmarks.options import Options
-from benchmarks.report import Result, medians
+from benchmarks.common.apart import alternating, apart
+from benchmarks.common.data import MB, make_once
+from benchmarks.common.options import Options
+from benchmarks.common.report import Result, medians
 
 DOCUMENTS, CLASSES, VOCABULARY = 100_000, 100, 1000
 ROW, BUDGET, TRAINED_ON = 2048, 16_384, 1500

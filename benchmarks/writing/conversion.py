@@ -18,10 +18,10 @@ from types import ModuleType
 
 import torch
 
-from benchmarks.apart import alternating, apart
-from benchmarks.data import make_once
-from benchmarks.options import Options
-from benchmarks.report import Result, beside_baseline, medians
+from benchmarks.common.apart import alternating, apart
+from benchmarks.common.data import make_once
+from benchmarks.common.options import Options
+from benchmarks.common.report import Result, beside_baseline, medians
 
 SHAPE = (3, 224, 224)
 COUNT, TARGET = 2000, 1.5

@@ -5,14 +5,14 @@ import shutil
 import time
 from collections.abc import Iterator
 
-from benchmarks.apart import alternating, apart
-from benchmarks.cases import flip
-from benchmarks.checks import check_batch
-from benchmarks.contenders import PEERS, Job
-from benchmarks.data import EMBEDDINGS, PAIRS, prepared
-from benchmarks.link import RATE, Link, slow_link
-from benchmarks.options import Options
-from benchmarks.report import Result, Runs, beside_baseline, medians
+from benchmarks.common.apart import alternating, apart
+from benchmarks.common.cases import flip
+from benchmarks.common.checks import check_batch
+from benchmarks.common.contenders import PEERS, Job
+from benchmarks.common.data import EMBEDDINGS, PAIRS, prepared
+from benchmarks.common.link import RATE, Link, slow_link
+from benchmarks.common.options import Options
+from benchmarks.common.report import Result, Runs, beside_baseline, medians
 
 STREAMING_PEERS = ("litdata", "mosaic", "webdataset")
 

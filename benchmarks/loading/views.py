@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.apart import alternating, apart
-from benchmarks.options import Options
-from benchmarks.report import Result, beside_baseline, medians
+from benchmarks.common.apart import alternating, apart
+from benchmarks.common.options import Options
+from benchmarks.common.report import Result, beside_baseline, medians
 
 SHARDS, SAMPLES, CLASSES = 1000, 10_000, 1000
 MOST_SECONDS, MOST_MB = 5, 1024
@@ -106,8 +106,8 @@ def run(options: Options) -> Iterator[Result]:
         apart(write_dataset, folder, shards)
 
     def figures(code: str, name: str = "streamkit") -> list[float]:
-        checkout = options.baseline if name == "baseline" else Path(__file__).resolve().parents[1]
-        command = [sys.executable, "-m", "benchmarks.views", checkout, folder, code]
+        checkout = options.baseline if name == "baseline" else Path(__file__).resolve().parents[2]
+        command = [sys.executable, "-m", "benchmarks.loading.views", checkout, folder, code]
         return json.loads(subprocess.check_output(command))
 
     for task, (code, has_target) in TASKS.items():

@@ -24,12 +24,12 @@ import psutil
 import pyarrow.parquet as pq
 from PIL import Image
 
-from benchmarks.apart import alternating, apart
-from benchmarks.conversion import samples_in
-from benchmarks.data import MB
-from benchmarks.options import Options
-from benchmarks.parquet_data import SETS, WIDTH, ParquetData
-from benchmarks.report import Result, medians
+from benchmarks.common.apart import alternating, apart
+from benchmarks.common.data import MB
+from benchmarks.common.options import Options
+from benchmarks.common.parquet_data import SETS, WIDTH, ParquetData
+from benchmarks.common.report import Result, medians
+from benchmarks.writing.conversion import samples_in
 
 TARGET, SHARD_SIZE, CORES = 2, 4 * MB, os.cpu_count() or 1
 

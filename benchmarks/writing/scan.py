@@ -1,6 +1,6 @@
 """The memory and time that `upload` takes to scan and plan a folder of very many files.
 
-    python -m benchmarks.scan [--files 1000000 3000000 9000000] [--folder DIR]
+    python -m benchmarks.writing.scan [--files 1000000 3000000 9000000] [--folder DIR]
 
 The folder is real and has the Pairs layout; its names are hard links to a few small `.pt` files, so it takes
 little disk. Each size gets `streamkit upload --dry-run` in a new process, which lists the folder, finds the

@@ -16,10 +16,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.apart import alternating, apart
-from benchmarks.data import make_once
-from benchmarks.options import Options
-from benchmarks.report import Result, medians
+from benchmarks.common.apart import alternating, apart
+from benchmarks.common.data import make_once
+from benchmarks.common.options import Options
+from benchmarks.common.report import Result, medians
 
 DOCUMENTS, FILES, BATCH = 80_000, 4, 1000
 

@@ -1,0 +1,1 @@
+"""What the measures share: data, contenders, a slow link and the report."""

@@ -1,0 +1,1 @@
+"""Measures of reading from a local disk: speed, batching and memory."""

@@ -1,0 +1,1 @@
+"""Measures of reading from a server: waits, connections and bytes downloaded."""

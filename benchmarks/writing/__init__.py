@@ -1,0 +1,1 @@
+"""Measures of making and changing a dataset."""
