@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.lib.stride_tricks import sliding_window_view
 
-from streamkit.mds.arrays import DTYPE_TAGS
+from streamkit.mds.codecs.arrays import DTYPE_TAGS
 from streamkit.mds.columns import ColumnType, codec_for
 from streamkit.mds.schema import Schema
 from streamkit.mds.shard import SMALL_SAMPLE, ShardBuilder, inverted

@@ -13,7 +13,7 @@ import tensorflow as tf
 import torch
 
 from streamkit.errors import ConfigError, WorkerError
-from streamkit.mds.arrays import as_numpy, to_array
+from streamkit.mds.codecs.arrays import as_numpy, to_array
 from streamkit.read.dataset.dataset import StreamingDataset
 from streamkit.read.dataset.subclass import overrides
 from streamkit.read.loader.batch_by import ByAspect

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from streamkit.mds.codec import Cells, as_cells
+from streamkit.mds.codecs.base import Cells, as_cells
 from streamkit.mds.columns import ColumnType, codec_for
 from streamkit.mds.schema import LARGEST_SAMPLE, Field, Schema, Shapes, encode_column
 

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from streamkit.errors import ConfigError
-from streamkit.mds.arrays import is_tensor, to_tensor
+from streamkit.mds.codecs.arrays import is_tensor, to_tensor
 from streamkit.mds.columns import JsonValue
 from streamkit.media.files import ImageFile, image_or_array, lossless
 

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from streamkit.mds import arrays, images, text
-from streamkit.mds.codec import Codec, Encoded, EncodeError
-from streamkit.mds.images import DecodedForm
+from streamkit.mds.codecs import arrays, images, text
+from streamkit.mds.codecs.base import Codec, Encoded, EncodeError
+from streamkit.mds.codecs.images import DecodedForm
 from streamkit.mds.kinds import PHOTO, Kind
 from streamkit.media.files import ImageFile, is_jpeg
 from streamkit.stores.store import Buffer

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, get_args
 
 from streamkit.errors import ConfigError
+from streamkit.mds.codecs.images import ImageForm
 from streamkit.mds.columns import codec_for, may_hold_images
-from streamkit.mds.images import ImageForm
 from streamkit.mds.kinds import PHOTO, Kinds
 from streamkit.mds.schema import Field, Key, Schema
 from streamkit.media.errors import ImageError

@@ -1,11 +1,10 @@
 """What a column holds: photos, masks, boxes or labels."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from streamkit.errors import ConfigError
-from streamkit.mds.codec import Shape
 
 _SPELLING = re.compile(
     r"photo(:stored|:unsettled|:flat)?|mask(:classes)?|boxes(:(xywhr?|xyxy|cxcywhr?|xyxyxyxy)(:.+)?)?|label|none"
@@ -122,16 +121,18 @@ def named_like_places(names: Collection[str]) -> list[str]:
     ]
 
 
-def has_bands_last(shape: Shape) -> bool:
+def has_bands_last(shape: Sequence[int]) -> bool:
     return len(shape) == 3 and shape[2] <= _MOST_BANDS < shape[0]
 
 
-def plane_of(shape: Shape) -> Shape:
+def plane_of(shape: Sequence[int]) -> Sequence[int]:
     """The height and width of an array of pixels."""
     return shape[:2] if has_bands_last(shape) else shape[-2:]
 
 
-def kinds_of_arrays(arrays: Mapping[str, tuple[Shape, str]], planes: Collection[Shape]) -> Kinds:
+def kinds_of_arrays(
+    arrays: Mapping[str, tuple[Sequence[int], str]], planes: Collection[Sequence[int]]
+) -> Kinds:
     """An array that is named like a mask is one, if it has the height and width of an image or an array.
 
     `arrays` has their shapes and dtypes, and `planes` are those of the images. Any other is the photo.

@@ -9,10 +9,10 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from streamkit.errors import ConfigError, SampleError, SampleMismatchError, UnsupportedError
-from streamkit.mds.arrays import as_numpy
-from streamkit.mds.codec import Codec, Encoded, EncodeError, Shape
+from streamkit.mds.codecs.arrays import as_numpy
+from streamkit.mds.codecs.base import Codec, Encoded, EncodeError, Shape
+from streamkit.mds.codecs.text import check_pickle
 from streamkit.mds.columns import MAX_DEPTH, ColumnType, JsonValue, codec_for, infer_type, is_plain
-from streamkit.mds.text import check_pickle
 from streamkit.media.files import ImageFile
 from streamkit.stores.store import Buffer
 

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from streamkit.errors import DataError
-from streamkit.mds.arrays import is_tensor
+from streamkit.mds.codecs.arrays import is_tensor
 from streamkit.tools.summary import summary
 
 _TILE, _GAP, _LINE, _WIDTH, _FONT = 224, 14, 16, 1000, 11

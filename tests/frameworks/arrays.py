@@ -9,7 +9,7 @@ import tensorflow as tf
 import torch
 
 import streamkit as sk
-from streamkit.mds.arrays import ML_DTYPES
+from streamkit.mds.codecs.arrays import ML_DTYPES
 
 
 def write(samples, **options):

@@ -10,8 +10,8 @@ from PIL import Image
 
 from streamkit.augment.unscaled import Unscaled
 from streamkit.errors import ConfigError
-from streamkit.mds.arrays import as_numpy, is_framework_array, is_ml_dtype, stored_dtype, to_tensor
-from streamkit.mds.images import image_to_tensor
+from streamkit.mds.codecs.arrays import as_numpy, is_framework_array, is_ml_dtype, stored_dtype, to_tensor
+from streamkit.mds.codecs.images import image_to_tensor
 from streamkit.mds.kinds import UNKNOWN, Kind
 from streamkit.read.stages.fetch import Bytes
 from streamkit.read.stages.padding import Padding

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from streamkit.errors import ConfigError
-from streamkit.mds.arrays import to_array
+from streamkit.mds.codecs.arrays import to_array
 from streamkit.order.hashing import hash_of
 from streamkit.read import torch_internals
 from streamkit.read.stages.seeding import Seeder

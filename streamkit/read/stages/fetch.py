@@ -18,7 +18,7 @@ from streamkit.cache.files import OpenShard
 from streamkit.cache.gather import PackedSamples
 from streamkit.cache.reader import ShardReader
 from streamkit.cache.shard_files import ShardFiles
-from streamkit.mds.codec import ArrayLayout
+from streamkit.mds.codecs.base import ArrayLayout
 from streamkit.mds.shard import ShardInfo
 from streamkit.order.hashing import Ints
 from streamkit.read.stages.spec import Path, SampleSpec

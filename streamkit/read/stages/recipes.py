@@ -13,7 +13,7 @@ from PIL import Image
 from streamkit.augment import CompiledTransform
 from streamkit.augment.steps.base import altered
 from streamkit.errors import ConfigError
-from streamkit.mds.images import image_to_tensor
+from streamkit.mds.codecs.images import image_to_tensor
 from streamkit.mds.kinds import MASK, has_bands_last
 
 _GEOMETRY = {

@@ -6,8 +6,8 @@ from typing import Any
 
 from streamkit.errors import ConfigError
 from streamkit.mds.classes import Renumbering, renumbered
+from streamkit.mds.codecs.images import FileCodec
 from streamkit.mds.decoder import Decoder, ImageForms
-from streamkit.mds.images import FileCodec
 from streamkit.mds.index import Index, Layer
 from streamkit.mds.kinds import PHOTO, UNSETTLED
 from streamkit.mds.meaning import Meaning

@@ -10,7 +10,7 @@ from typing import IO, Any
 import numpy as np
 
 from streamkit import system
-from streamkit.mds.arrays import is_tensor
+from streamkit.mds.codecs.arrays import is_tensor
 from streamkit.sources.files.fetch import open_file
 from streamkit.sources.files.listing import File
 from streamkit.sources.files.names import extension

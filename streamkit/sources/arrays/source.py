@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from streamkit.errors import ConfigError, SampleError
-from streamkit.mds.arrays import is_tensor
+from streamkit.mds.codecs.arrays import is_tensor
 from streamkit.sources.arrays.blocks import BlockSource
 from streamkit.sources.arrays.files import ArrayFile, row_count
 from streamkit.sources.arrays.layout import guess_row_layout

@@ -10,7 +10,7 @@ from PIL import Image
 from xxhash import xxh3_64_intdigest
 
 from streamkit.errors import SampleError
-from streamkit.mds.arrays import is_framework_array, is_tensor
+from streamkit.mds.codecs.arrays import is_framework_array, is_tensor
 from streamkit.mds.columns import ColumnType, codec_for, infer_type
 from streamkit.mds.index import Index
 from streamkit.progress import Bar

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from streamkit.errors import ConfigError, SampleError
-from streamkit.mds.arrays import DTYPE_TAGS, is_tensor, to_tensor
 from streamkit.mds.classes import by_number
+from streamkit.mds.codecs.arrays import DTYPE_TAGS, is_tensor, to_tensor
 from streamkit.mds.decoder import Decoder
 from streamkit.mds.index import Index
 from streamkit.mds.kinds import LABEL, columns_of_kind

@@ -11,13 +11,13 @@ import numpy as np
 
 from streamkit.errors import ConfigError, DataError, SampleError
 from streamkit.mds.annotated import may_be_tagged, settled_files
-from streamkit.mds.arrays import NumberCodec
+from streamkit.mds.codecs.arrays import NumberCodec
+from streamkit.mds.codecs.text import TextCodec
 from streamkit.mds.decoder import Decoder, ImageForms
 from streamkit.mds.index import Index
 from streamkit.mds.meaning import meaning_of
 from streamkit.mds.schema import Field, Schema
 from streamkit.mds.stored import Datasets, stored_header, stored_samples
-from streamkit.mds.text import TextCodec
 from streamkit.reachable import code_of
 from streamkit.sources.base import is_skippable
 from streamkit.sources.objects.sequences import seed_generators

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from streamkit.errors import ConfigError, SampleError
-from streamkit.mds.arrays import is_ml_dtype, is_tensor, to_tensor
+from streamkit.mds.codecs.arrays import is_ml_dtype, is_tensor, to_tensor
 from streamkit.mds.columns import JsonValue, columns_in, with_columns
 from streamkit.quoting import flag
 

@@ -12,7 +12,7 @@ from PIL.ExifTags import Base as Tag
 
 from streamkit.errors import ConfigError, SampleError
 from streamkit.mds.annotated import Size, size_of
-from streamkit.mds.arrays import is_tensor, to_tensor
+from streamkit.mds.codecs.arrays import is_tensor, to_tensor
 from streamkit.mds.columns import columns_in, with_columns
 from streamkit.mds.index import Index
 from streamkit.mds.kinds import PHOTO, Kinds, columns_of_kind, named_like_places

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from streamkit.errors import ConfigError, SampleError
-from streamkit.mds.arrays import is_tensor
+from streamkit.mds.codecs.arrays import is_tensor
 from streamkit.mds.columns import JsonValue
 from streamkit.media.files import ImageFile, image_or_array
 from streamkit.sources.base import is_skippable, own_key

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import streamkit as sk
-from tests.changes.support import add_columns, write
 from tests.support.uploads import by_key, contents, convert, picture, put, samples
+from tests.write.changes.support import add_columns, write
 
 TEXTS = [" ".join(map(str, range(n % 9))) for n in range(300)]
 ROWS = [{"key": f"doc{n}", "text": text} for n, text in enumerate(TEXTS)]

@@ -10,9 +10,19 @@ import torch
 from PIL import Image
 
 import streamkit as sk
-from tests.changes.support import add_columns, append, delete, files_with, keys, prune, row, update, write
 from tests.compat import release_0_2
 from tests.support.uploads import by_key, contents, convert, picture, put, run, samples, shard_times
+from tests.write.changes.support import (
+    add_columns,
+    append,
+    delete,
+    files_with,
+    keys,
+    prune,
+    row,
+    update,
+    write,
+)
 
 
 def test_an_update_rewrites_only_the_files_that_hold_its_values(out):

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from streamkit.errors import DataError
-from streamkit.mds.codec import (
+from streamkit.mds.codecs.base import (
     ArrayLayout,
     Cells,
     Codec,

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pytest
 
 import streamkit as sk
-from tests.changes.support import add_columns, append, delete, keys, row, update, write
 from tests.support.uploads import by_key, contents, convert, picture, put, run, samples, shard_times
+from tests.write.changes.support import add_columns, append, delete, keys, row, update, write
 
 
 def photos(folder, numbers):

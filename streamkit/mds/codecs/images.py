@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from PIL import Image
 
-from streamkit.mds.arrays import to_tensor
-from streamkit.mds.codec import Codec, Encoded, EncodeError, expect
+from streamkit.mds.codecs.arrays import to_tensor
+from streamkit.mds.codecs.base import Codec, Encoded, EncodeError, expect
 from streamkit.mds.kinds import PHOTO, Kind
 from streamkit.media import pixels
 from streamkit.media.errors import ImageError

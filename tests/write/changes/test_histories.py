@@ -10,10 +10,10 @@ import pytest
 
 import streamkit as sk
 from streamkit.stores.backends.local import LocalStore
-from tests.changes.support import add_columns, delete, files_with, prune, row, sides, update
 from tests.faults.data import SOAK
 from tests.support.extras import need_module
 from tests.support.uploads import by_key, convert, run
+from tests.write.changes.support import add_columns, delete, files_with, prune, row, sides, update
 
 SHARES = [0.6, 0.25, 0.15]
 SPLITS = {

@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamkit as sk
-from tests.changes.support import add_columns, append, delete, keys, prune, row, sides, update, write
 from tests.support.uploads import convert, put
+from tests.write.changes.support import add_columns, append, delete, keys, prune, row, sides, update, write
 
 SHARES = "train=0.7,val=0.3"
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from streamkit.mds.codec import Cells, Codec, Encoded, EncodeError, expect
+from streamkit.mds.codecs.base import Cells, Codec, Encoded, EncodeError, expect
 from streamkit.stores.store import Buffer
 
 
