@@ -14,8 +14,8 @@ from streamkit.stores.transfer.request import Transfer
 from streamkit.units import MB
 from tests.faults import data
 from tests.faults.conftest import BUCKETS, Remote
+from tests.faults.gcs_parts import taking_parts
 from tests.support.children import PATIENCE, PATIENT
-from tests.support.gcs_parts import taking_parts
 from tests.support.http_store import http_store
 from tests.support.proxy import CRAWL_PAUSE, Reply, proxied, proxy_to
 

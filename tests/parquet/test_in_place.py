@@ -21,7 +21,7 @@ from torchvision.transforms import v2
 
 import streamkit as sk
 from streamkit.stores import open_store
-from tests.support.hub import REPOSITORY, hub_server
+from tests.stores.hub import REPOSITORY, hub_server
 from tests.support.proxy import proxied
 from tests.support.reading import flat, global_batches, ids, in_processes, loaders, watched
 from tests.support.uploads import archive, convert, picture, put, run

@@ -12,12 +12,12 @@ import pytest
 from PIL import features
 
 import streamkit as sk
-from tests.sources.test_detection import content, numbered
-from tests.sources.test_hdf5 import write as write_hdf5
-from tests.sources.test_one_table import parquet
-from tests.sources.test_row_files import lines
-from tests.sources.test_voc import labelled
-from tests.sources.test_yolo import NAMES, PLAIN, ULTRALYTICS
+from tests.sources.arrays.test_hdf5 import write as write_hdf5
+from tests.sources.detection.test_voc import labelled
+from tests.sources.detection.test_yolo import NAMES, PLAIN, ULTRALYTICS
+from tests.sources.tables.test_one_table import parquet
+from tests.sources.tables.test_row_files import lines
+from tests.sources.test_misreading import content, numbered
 from tests.support.extras import need_module
 from tests.support.uploads import archive, by_key, convert, picture, put, run, samples
 

@@ -9,7 +9,7 @@ import streamkit as sk
 from streamkit.sources import detect
 from streamkit.sources.base import Source
 from streamkit.sources.request import SourceRequest
-from tests.sources.test_detection import advice
+from tests.sources.test_misreading import advice
 from tests.support.uploads import convert, picture, put, run, samples
 
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import streamkit as sk
+from tests.sources.tables.test_one_table import parquet
+from tests.sources.tables.test_row_files import lines
 from tests.sources.test_accounting import follow
-from tests.sources.test_detection import numbered
-from tests.sources.test_one_table import parquet
-from tests.sources.test_row_files import lines
+from tests.sources.test_misreading import numbered
 from tests.support.uploads import by_key, convert, picture, put, run, samples
 
 PHOTOS = numbered("images/N.png", range(50))

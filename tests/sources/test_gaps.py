@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import streamkit as sk
-from tests.sources.test_detection import advice, content, numbered
+from tests.sources.test_misreading import advice, content, numbered
 from tests.support.uploads import archive, by_key, convert, picture, put, run
 
 

@@ -7,8 +7,8 @@ import pytest
 
 import streamkit as sk
 from streamkit.stores import open_store
+from tests.stores.hub import FORMER_NAME, REPOSITORY, TOKEN, hub_server
 from tests.support.extras import need_module
-from tests.support.hub import FORMER_NAME, REPOSITORY, TOKEN, hub_server
 from tests.support.proxy import Reply
 from tests.support.reading import write_foreign
 

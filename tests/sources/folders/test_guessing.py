@@ -8,7 +8,7 @@ import pytest
 from streamkit.sources.folders.guess import guess_layout
 from streamkit.sources.folders.patterns import group_files
 from streamkit.sources.question import Question
-from tests.sources.known_layouts import Sample, known_layout, same_samples, samples_of, strewn
+from tests.sources.folders.known_layouts import Sample, known_layout, same_samples, samples_of, strewn
 
 
 def readings(question, names):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import streamkit as sk
-from tests.sources.test_detection import advice
+from tests.sources.test_misreading import advice
 from tests.support.http_store import http_store
 from tests.support.uploads import archive, by_key, convert, picture, put, run, samples
 

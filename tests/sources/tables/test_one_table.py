@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamkit as sk
-from tests.sources.test_row_files import lines, plain, write
+from tests.sources.tables.test_row_files import lines, plain, write
 from tests.support.extras import need_module
 from tests.support.uploads import by_key, convert, picture, put, run, samples
 

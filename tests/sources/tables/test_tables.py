@@ -8,7 +8,7 @@ from itertools import product
 import pytest
 
 import streamkit as sk
-from tests.sources.test_annotations import cell_table, stored_cells
+from tests.sources.tables.test_annotations import cell_table, stored_cells
 from tests.support.uploads import by_key, convert, picture, put, run, samples
 
 

@@ -18,9 +18,9 @@ from streamkit.catalog import file as catalog_file
 from streamkit.mds.index import Index
 from streamkit.sources.tables import json_lines
 from streamkit.sources.tables.arrow import files as arrow_files
+from tests.stores.hub import REPOSITORY, hub_server
 from tests.support.extras import need_module
 from tests.support.http_store import http_store
-from tests.support.hub import REPOSITORY, hub_server
 from tests.support.uploads import archive, by_key, contents, convert, picture, put, run, samples
 
 POINT = pa.struct(

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import streamkit as sk
-from tests.sources.test_row_files import plain, rows_in
+from tests.sources.tables.test_row_files import plain, rows_in
 from tests.support.uploads import convert, picture, put
 
 pytestmark = pytest.mark.frameworks
