@@ -45,4 +45,5 @@ def test_the_migration_page_has_a_row_for_each_argument(name):
     section = (
         (ROOT / "docs/migrating-from-mosaic.md").read_text().split(f"\n## {name}\n")[1].split("\n## ")[0]
     )
-    assert arguments - set(re.findall(r"^\| `(\w+)` \|", section, re.MULTILINE)) <= {"self", "kwargs"}
+    first_cells = re.findall(r"^\| ([^|]+) \|", section, re.MULTILINE)
+    assert arguments - set(re.findall(r"`(\w+)`", " ".join(first_cells))) <= {"self", "kwargs"}
