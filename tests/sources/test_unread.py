@@ -19,7 +19,7 @@ BLOB = bytes(range(256))
 LINES = [f"line {n}" for n in range(12)]
 
 
-MANUAL = Path(__file__).parents[2] / "docs" / "layouts.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "sources.md"
 
 
 def follow_the_advice(src, out, form, path):
