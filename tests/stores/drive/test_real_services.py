@@ -1,4 +1,4 @@
-"""Real Drive and GCS, for whoever has credentials. docs/colab-and-drive.md says how to run it."""
+"""Real Drive and GCS, for whoever has credentials. docs/stores.md says how to run it."""
 
 import json
 import os
