@@ -24,7 +24,7 @@ from streamkit.read.dataset.iteration import iterate
 from streamkit.read.dataset.options import ORDER_SETTINGS, SAMPLE_SETTINGS, DatasetOptions
 from streamkit.read.dataset.streams import Reading, Remote, Stream, open_streams
 from streamkit.read.dataset.subclass import overrides, refuse_assignment
-from streamkit.read.dataset.views import Selectable
+from streamkit.read.dataset.views.selectable import Selectable
 from streamkit.read.loader.cursor import Cursor
 from streamkit.read.loader.shared import History
 from streamkit.read.loader.stats import StatsRecorder

@@ -15,9 +15,9 @@ from streamkit.order.grouping.rules import Buckets, Budget, OneValue, Rule, Runs
 from streamkit.order.hashing import Ints
 from streamkit.order.strata import narrowest
 from streamkit.read.dataset.catalog import catalog_columns, catalog_of, constant_lengths
-from streamkit.read.dataset.columns import ColumnLike, codes_of, shown, values_of
 from streamkit.read.dataset.description import Description
-from streamkit.read.stages.buckets import BucketFit
+from streamkit.read.dataset.views.columns import ColumnLike, codes_of, shown, values_of
+from streamkit.read.stages.aligned.buckets import BucketFit
 from streamkit.read.stages.pipeline import SampleProcessor
 from streamkit.units import whole_number
 

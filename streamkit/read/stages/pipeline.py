@@ -24,7 +24,8 @@ from streamkit.order.hashing import Hashes, Ints
 from streamkit.order.plan import Step
 from streamkit.order.sequence import Order
 from streamkit.read.loader.stats import Stopwatch
-from streamkit.read.stages.buckets import BucketFit
+from streamkit.read.stages.aligned.buckets import BucketFit
+from streamkit.read.stages.aligned.recipes import UnalignedError
 from streamkit.read.stages.collate import BatchMemory, weigh
 from streamkit.read.stages.decode import decode_sample, with_settled_photos
 from streamkit.read.stages.fetch import (
@@ -32,7 +33,6 @@ from streamkit.read.stages.fetch import (
     StoredSample,
     fetch_whole,
 )
-from streamkit.read.stages.recipes import UnalignedError
 from streamkit.read.stages.seeding import PrivateSeeder, Seeder
 from streamkit.read.stages.spec import Path, SampleSpec, value_at
 from streamkit.read.stages.transform import Chains, RowOf, SampleTransform, functions_in

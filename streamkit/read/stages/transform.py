@@ -12,9 +12,9 @@ import torch
 from streamkit.augment import CompiledTransform, can_fuse, compile_transform
 from streamkit.augment.generators import GLOBAL_GENERATORS
 from streamkit.errors import ConfigError
-from streamkit.read.stages.aligned import aligned, check_repeatable
+from streamkit.read.stages.aligned.recipes import has_own_code
+from streamkit.read.stages.aligned.step import aligned, check_repeatable
 from streamkit.read.stages.collate import BatchMemory
-from streamkit.read.stages.recipes import has_own_code
 from streamkit.read.stages.seeding import Seeder
 from streamkit.read.stages.spec import Path, SampleSpec, value_at, with_value
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from streamkit.order.hashing import Hashes, Ints
 from streamkit.read.dataset.catalog import as_served, ledger_of, stored_catalog
-from streamkit.read.dataset.columns import ColumnLike, is_expression
 from streamkit.read.dataset.description import Description
+from streamkit.read.dataset.views.columns import ColumnLike, is_expression
 
 if TYPE_CHECKING:
     import pyarrow as pa

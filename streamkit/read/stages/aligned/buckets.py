@@ -6,7 +6,7 @@ from typing import Any
 from streamkit.errors import ConfigError
 from streamkit.mds.annotated import size_of
 from streamkit.order.hashing import Ints
-from streamkit.read.stages.aligned import aligned
+from streamkit.read.stages.aligned.step import aligned
 from streamkit.read.stages.seeding import Seeder
 from streamkit.read.stages.spec import Path, SampleSpec, value_at, with_value
 

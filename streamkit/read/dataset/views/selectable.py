@@ -6,12 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from streamkit.read.dataset import choices
 from streamkit.read.dataset.catalog import catalog_of
-from streamkit.read.dataset.columns import ColumnLike
 from streamkit.read.dataset.description import Description
-from streamkit.read.dataset.packing import packed
-from streamkit.read.dataset.splitting import split_parts
+from streamkit.read.dataset.views import choices
+from streamkit.read.dataset.views.columns import ColumnLike
+from streamkit.read.dataset.views.packing import packed
+from streamkit.read.dataset.views.splitting import split_parts
 
 if TYPE_CHECKING:
     import pyarrow as pa

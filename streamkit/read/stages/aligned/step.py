@@ -13,10 +13,10 @@ from PIL import Image
 
 from streamkit.mds.annotated import size_of
 from streamkit.mds.kinds import PHOTO, UNKNOWN, Kind, has_bands_last, named_like_places
-from streamkit.read.stages import recipes
+from streamkit.read.stages.aligned import recipes
+from streamkit.read.stages.aligned.fused_photo import FusedPhoto
+from streamkit.read.stages.aligned.recipes import V2, UnalignedError
 from streamkit.read.stages.deliver import map_leaves
-from streamkit.read.stages.fused_photo import FusedPhoto
-from streamkit.read.stages.recipes import V2, UnalignedError
 from streamkit.read.stages.seeding import Seeder
 from streamkit.read.stages.spec import Path, SampleSpec, value_at, with_value
 

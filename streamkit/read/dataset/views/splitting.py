@@ -19,9 +19,9 @@ from streamkit.order.mixing import apportion
 from streamkit.order.splitting import split
 from streamkit.order.strata import Codes, narrowest
 from streamkit.read.dataset.catalog import catalog_columns, rows_by_shard
-from streamkit.read.dataset.columns import ColumnLike, coded, shown, values_of, within_streams
 from streamkit.read.dataset.description import Description
-from streamkit.read.dataset.former import Former, Unknowable
+from streamkit.read.dataset.views.columns import ColumnLike, coded, shown, values_of, within_streams
+from streamkit.read.dataset.views.former import Former, Unknowable
 from streamkit.units import whole_number
 
 

@@ -9,7 +9,8 @@ import numpy as np
 from streamkit.errors import ConfigError
 from streamkit.order.strata import counts_of, narrowest
 from streamkit.order.weights import Floats, SampleWeights
-from streamkit.read.dataset.columns import (
+from streamkit.read.dataset.description import Description
+from streamkit.read.dataset.views.columns import (
     ColumnLike,
     codes_of,
     evaluated,
@@ -19,8 +20,7 @@ from streamkit.read.dataset.columns import (
     values_of,
     within_streams,
 )
-from streamkit.read.dataset.description import Description
-from streamkit.read.dataset.former import former_members
+from streamkit.read.dataset.views.former import former_members
 
 if TYPE_CHECKING:
     import pyarrow as pa

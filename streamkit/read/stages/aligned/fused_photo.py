@@ -10,8 +10,8 @@ from PIL import Image
 from streamkit.augment import CompiledTransform
 from streamkit.augment.canvas import Canvas
 from streamkit.augment.generators import GLOBAL_GENERATORS
+from streamkit.read.stages.aligned.recipes import V2
 from streamkit.read.stages.deliver import map_leaves
-from streamkit.read.stages.recipes import V2
 from streamkit.read.stages.seeding import Seeder
 from streamkit.read.stages.spec import Path, value_at, with_value
 

@@ -1,0 +1,1 @@
+"""Views: datasets that choose, split, weigh or pack the samples of another, by its catalog alone."""
