@@ -2,10 +2,8 @@
 
 import json
 import shlex
-import sqlite3
 import sys
 import wave
-from contextlib import closing
 
 import numpy as np
 import pyarrow as pa
@@ -145,11 +143,6 @@ def _yolo(folder):
         put(folder, {} if number == 7 else {f"labels/{name}.txt": "0 0.5 0.5 0.2 0.2"})
 
 
-def _reviews(folder):
-    with closing(sqlite3.connect(folder / "all.db")) as database:
-        database.execute("CREATE TABLE reviews (text, stars)")
-
-
 def _words(folder):
     for number in range(10):
         path = folder / ("no" if number < 5 else "yes") / f"{number}.wav"
@@ -185,7 +178,6 @@ FOLDERS = {
     "my-houses": _houses,
     "my-voc": _voc,
     "my-yolo": _yolo,
-    "my-reviews": _reviews,
     "my-words": _words,
 }
 
