@@ -1,5 +1,7 @@
 """Mix datasets by proportion or by repeats, and hold out part of one.
 
+Needs only streamkit. It makes its own data, and leaves nothing behind.
+
 python examples/mix_streams.py
 """
 

@@ -1,5 +1,7 @@
 """A text classifier under Hugging Face's Trainer. Run it again, on any number of processes, and it goes on.
 
+Needs the extra `huggingface`. It makes its own data, downloads no model, and writes to trainer-run/.
+
 torchrun --nproc-per-node 2 examples/train_huggingface.py --epochs 1
 python examples/train_huggingface.py --epochs 2
 """

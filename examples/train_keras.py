@@ -1,5 +1,7 @@
 """Keras on array files that do not fit in RAM. Kill it and run it again, and it goes on where it was.
 
+Needs the extra `keras`, and TensorFlow. Unless it is given arrays it makes its own. It writes to keras-run/.
+
 python examples/train_keras.py
 python examples/train_keras.py --arrays my-arrays --data gs://my-bucket/arrays
 """

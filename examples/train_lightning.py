@@ -1,5 +1,7 @@
 """Train a siamese network on image pairs, and resume it on any number of devices.
 
+Needs the extra `lightning`, and torchvision. Without `--data` it makes its own. It writes to siamese-run/.
+
     python examples/train_lightning.py --devices 2
     python examples/train_lightning.py --devices 1 --epochs 4 --resume
 

@@ -1,5 +1,7 @@
 """Plain PyTorch under torchrun. Run it again, on any number of processes, and it goes on where it was.
 
+Needs only streamkit, and must be started by torchrun. It makes its own data, and writes to torchrun-run/.
+
 torchrun --nproc-per-node 2 examples/train_torchrun.py --epochs 1
 torchrun --nproc-per-node 1 examples/train_torchrun.py --epochs 2
 """
