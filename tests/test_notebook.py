@@ -1,6 +1,7 @@
 """colab/streamkit.ipynb, in real kernels."""
 
 import io
+import json
 import os
 import re
 import shutil
@@ -9,14 +10,21 @@ import sys
 import sysconfig
 import venv
 from pathlib import Path
+from unittest.mock import MagicMock
 
 import nbformat
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from nbclient import NotebookClient
 from nbclient.exceptions import DeadKernelError
+from PIL import Image
 
+import streamkit as sk
 from streamkit.stores import open_store
+from tests.stores.hub import REPOSITORY, hub_server
+from tests.support.manual import make_folders
 
 pytestmark = [pytest.mark.colab, pytest.mark.notebook, pytest.mark.timeout(600)]
 
@@ -26,8 +34,8 @@ CONFINE = f"import runpy; runpy.run_path({str(ROOT / 'tests/support/loopback.py'
 DIE_AT_STEP_40 = """
 import itertools, os, signal
 from torch.optim.optimizer import register_optimizer_step_post_hook
-steps = itertools.count(1)
-register_optimizer_step_post_hook(lambda *_: next(steps) == 40 and os.killpg(os.getpid(), signal.SIGKILL))
+made = itertools.count(1)
+register_optimizer_step_post_hook(lambda *_: next(made) == 40 and os.killpg(os.getpid(), signal.SIGKILL))
 """
 
 
@@ -58,7 +66,39 @@ def execute(sources, folder):
 
 
 def checkpoint(folder, options=None):
-    return torch.load(io.BytesIO(open_store(folder, options).read("last.pt")), weights_only=True)
+    """That of the only run in `folder`."""
+    store = open_store(folder, options)
+    (entry,) = store.entries()
+    return torch.load(io.BytesIO(store.read(entry.name)), weights_only=True)
+
+
+@pytest.fixture
+def run_here(tmp_path, monkeypatch, capsys):
+    """Runs one short epoch in this process, which is quicker than a kernel. It returns what was printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(**fields):
+        cells, names = code_cells(EPOCHS=1, IMAGE_SIZE=32, **fields), {}
+        del cells["fast"]
+        for name, source in cells.items():
+            exec(source, names)
+            if name == "imports":  # drawing takes longer than the rest, and the kernels check it
+                names["plt"] = MagicMock()
+                names["plt"].subplots.return_value = (
+                    None,
+                    MagicMock(__iter__=lambda _: iter([MagicMock()] * 3)),
+                )
+        return capsys.readouterr().out
+
+    return run
+
+
+def write_photos(folder, count=20):
+    """With no key and no list of classes."""
+    with sk.MDSWriter(folder) as writer:
+        for number in range(count):
+            photo = Image.new("L", (40, 30), 10 * number)
+            writer.write({"photo": photo, "town": ("York", "Leeds")[number % 2], "price": number / 3})
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +117,7 @@ def test_it_is_a_clean_notebook_that_mounts_nothing():
 
 def test_at_its_defaults_it_learns_and_every_cell_can_be_run_twice(at_defaults):
     demo, printed, pictures = at_defaults
-    history = checkpoint(demo / "generated" / "checkpoints")["history"]
+    history = checkpoint(demo / "checkpoints")["history"]
     assert history["samples"] == list(range(32, 3 * 640 + 1, 32))
     assert history["loss"][-1] < history["loss"][0] / 10
     assert max(history["cache_bytes"]) > 0 and max(history["memory_bytes"]) > 0
@@ -85,6 +125,8 @@ def test_at_its_defaults_it_learns_and_every_cell_can_be_run_twice(at_defaults):
     assert "ColorJitter: fused" in printed and "to_rgb: not fused" in printed
     assert "640 samples for training and 160 for validation." in printed
     assert float(re.findall(r"Validation loss: (.+)", printed)[0]) < history["loss"][0] / 5
+    assert "3 classes in label, from image: circle, square, triangle" in printed
+    assert float(re.findall(r"Validation accuracy: (.+)%", printed)[0]) > 90
     assert pictures == 2 * 3
 
 
@@ -92,11 +134,11 @@ def test_from_drive_to_a_bucket_it_resumes_exactly_after_a_disconnect(at_default
     demo = at_defaults[0]
     files = [path for path in (demo / "source").rglob("*") if path.is_file()]
     for path in files:
-        drive.files.put(f"MyDrive/scores/{path.relative_to(demo / 'source')}", path.read_bytes())
+        drive.files.put(f"MyDrive/shapes/{path.relative_to(demo / 'source')}", path.read_bytes())
     options, bucket = {"gs": gcs.options, "gdrive": drive.options_with_key_file(tmp_path)}, gcs.new_url()
     cells = code_cells(
-        SOURCE=f"https://drive.google.com/drive/folders/{drive.files.folder('MyDrive/scores').id}?usp=sharing",
-        DATASET=f"{bucket}/scores",
+        SOURCE=f"https://drive.google.com/drive/folders/{drive.files.folder('MyDrive/shapes').id}?usp=sharing",
+        DATASET=f"{bucket}/shapes",
         CHECKPOINTS=f"{bucket}/run",
         STEPS_PER_CHECKPOINT=15,
         STORAGE_OPTIONS=options,
@@ -110,9 +152,68 @@ def test_from_drive_to_a_bucket_it_resumes_exactly_after_a_disconnect(at_default
     assert "Nothing to do" in printed and "Resuming after step 30." in printed
     assert drive.count("download") < len(files) / 10
     assert pictures == 3
-    resumed, straight = checkpoint(f"{bucket}/run", options), checkpoint(demo / "generated" / "checkpoints")
+    resumed, straight = checkpoint(f"{bucket}/run", options), checkpoint(demo / "checkpoints")
     assert resumed["history"]["loss"] == pytest.approx(straight["history"]["loss"], rel=1e-5)
     torch.testing.assert_close(resumed["model"], straight["model"])
+
+
+def test_it_trains_on_pairs_with_their_own_split_and_then_on_another_source(run_here, tmp_path):
+    make_folders(tmp_path, "my-pairs my-houses")
+    printed = run_here(SOURCE="my-pairs", CHECKPOINTS="runs", CONVERT_OPTIONS={"workers": 1})
+    assert "32 samples for training and 8 for validation." in printed
+    assert "2 classes in labels, from A and B" in printed and "Trained for 1 steps." in printed
+
+    fields = {"SOURCE": "my-houses", "CHECKPOINTS": "runs", "CONVERT_OPTIONS": {"workers": 1}}
+    printed = run_here(**fields, LABEL_COLUMN="town")
+    assert "from photo: Leeds, York" in printed and "Resuming" not in printed
+    assert len(list(tmp_path.glob("runs/*.pt"))) == 2
+
+
+def test_it_trains_on_parquet_from_the_hub(run_here, tmp_path):
+    file = io.BytesIO()
+    Image.new("RGB", (40, 30), "red").save(file, "jpeg")
+    features = {"image": {"_type": "Image"}, "label": {"_type": "ClassLabel", "names": ["a", "b", "c"]}}
+    (tmp_path / "files").mkdir()
+    for split, count in {"train": 12, "validation": 5}.items():
+        rows = [{"image": {"bytes": file.getvalue(), "path": None}, "label": n % 3} for n in range(count)]
+        table = pa.Table.from_pylist(
+            rows, metadata={"huggingface": json.dumps({"info": {"features": features}})}
+        )
+        pq.write_table(table, tmp_path / f"files/{split}-00000-of-00001.parquet")
+    with hub_server() as hub:
+        hub.push(tmp_path / "files", "data/")
+        options = {"hf": {"endpoint": hub.endpoint, "token": False}}
+        printed = run_here(DATASET=f"hf://datasets/{REPOSITORY}", STORAGE_OPTIONS=options)
+    assert "12 samples for training and 5 for validation." in printed and "Validation accuracy" in printed
+    assert "3 classes in label, from image: a, b, c" in printed
+
+
+def test_it_needs_no_key_and_says_what_to_do_when_the_dataset_is_replaced(run_here, tmp_path):
+    write_photos(tmp_path / "photos")
+    assert "Validation accuracy" in run_here(DATASET="photos", LABEL_COLUMN="town")
+    shutil.rmtree(tmp_path / "photos")
+    write_photos(tmp_path / "photos", count=25)
+    with pytest.raises(SystemExit, match="CHECKPOINTS"):
+        run_here(DATASET="photos", LABEL_COLUMN="town")
+
+
+@pytest.mark.parametrize(
+    "fields, named",
+    [
+        ({"SOURCE": "missing"}, "SOURCE"),
+        ({"DATASET": "missing"}, "DATASET"),
+        ({"TRAIN_SPLIT": "missing"}, "TRAIN_SPLIT"),
+        ({"VAL_SPLIT": "missing"}, "VAL_SPLIT"),
+        ({"CACHE_LIMIT": "much"}, "CACHE_LIMIT"),
+        ({"IMAGE_COLUMNS": "town"}, "IMAGE_COLUMNS.*photo"),
+        ({}, "LABEL_COLUMN.*town"),
+        ({"LABEL_COLUMN": "price"}, "LABEL_COLUMN"),
+    ],
+)
+def test_an_error_names_the_field_to_change(run_here, tmp_path, fields, named):
+    write_photos(tmp_path / "photos")
+    with pytest.raises(SystemExit, match=named):
+        run_here(**{"DATASET": "photos"} | fields)
 
 
 def test_the_install_cell_adds_streamkit_and_changes_nothing_else(tmp_path):
