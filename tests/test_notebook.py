@@ -13,6 +13,7 @@ from pathlib import Path
 from unittest.mock import MagicMock
 
 import nbformat
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -195,6 +196,18 @@ def test_it_needs_no_key_and_says_what_to_do_when_the_dataset_is_replaced(run_he
     write_photos(tmp_path / "photos", count=25)
     with pytest.raises(SystemExit, match="CHECKPOINTS"):
         run_here(DATASET="photos", LABEL_COLUMN="town")
+
+
+def test_it_trains_on_deep_images_and_arrays_with_no_catalog(run_here, tmp_path):
+    with sk.MDSWriter(tmp_path / "scans") as writer:
+        for number in range(10):
+            deep = Image.fromarray(np.full((20, 20), 1000 * number, np.uint16))
+            writer.write({"deep": deep, "bands": np.full((20, 20, 3), -1.5), "y": np.float32([number % 2])})
+    index = json.loads((tmp_path / "scans/index.json").read_text())
+    del index["streamkit"]  # as mosaicml-streaming would rewrite it
+    (tmp_path / "scans/index.json").write_text(json.dumps(index))
+    printed = run_here(DATASET="scans", IMAGE_COLUMNS="deep, bands")
+    assert "Reading every sample's y once." in printed and "Validation accuracy" in printed
 
 
 @pytest.mark.parametrize(
