@@ -56,7 +56,7 @@ class Taps(NamedTuple):
         return Taps(first - first[low], counts, weights), slice(first[low], first[high] + counts[high])
 
 
-@functools.lru_cache(maxsize=512)
+@functools.lru_cache(maxsize=1024)
 def _taps(before: int, after: int, interpolation: str, resampler: Resampler) -> Taps:
     reach, weigh = FILTERS[interpolation]
     precision = np.float64 if resampler in EXACT else np.float32

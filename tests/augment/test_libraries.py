@@ -147,6 +147,7 @@ def library_recipes():
     colours = {"color_jitter": (0.3, 0.3, 0.3, 0.1), "color_jitter_prob": 0.7, "gray_scale_prob": 0.3}
     return {
         "timm": timm(32, is_training=True, interpolation="random", re_prob=0.7, re_mode="pixel", re_count=2),
+        "timm, erasing twice": timm(32, is_training=True, re_prob=0.5, re_mode="pixel", re_count=2),
         "timm, evaluation": timm(32, interpolation="bicubic"),
         "timm, bytes": timm(32, normalize=False),
         "timm, RandAugment": timm(

@@ -152,6 +152,21 @@ class RandomErasingStep(ImageStep):
         return self.transform.value is None or isinstance(self.transform.value, str)
 
 
+class _LazyTensor:
+    """As much of a tensor as timm's erasing needs. Most images are not erased, and stay 8-bit."""
+
+    dtype = torch.float32
+
+    def __init__(self, canvas: Canvas) -> None:
+        self._canvas = canvas
+
+    def size(self) -> torch.Size:
+        return torch.Size(self._canvas.shape)
+
+    def __setitem__(self, where: Any, patch: torch.Tensor) -> None:
+        torch.from_numpy(self._canvas.edit())[where] = patch
+
+
 @fuses("timm.RandomErasing")
 class TimmErasingStep(ImageStep):
     """timm's own code, on the canvas's planes."""
@@ -164,7 +179,7 @@ class TimmErasingStep(ImageStep):
         )
 
     def paint(self, canvas: Canvas, rng: Generators) -> None:
-        self.call_redirected(torch.from_numpy(canvas.edit()), rng)
+        self.call_redirected(_LazyTensor(canvas), rng)
 
     def call(self, value: Any, rng: Generators) -> Any:
         # It writes to its input, which may be a view of a shard.

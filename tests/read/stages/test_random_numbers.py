@@ -1,6 +1,7 @@
 """Generators that a transform keeps for itself, and the seeds that workers start with."""
 
 import functools
+import importlib
 import itertools
 import os
 import random
@@ -12,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 import streamkit as sk
+from streamkit.reachable import reachable
 from tests.support.extras import need_fork, need_module
 from tests.support.reading import loaders
 
@@ -230,3 +232,20 @@ def test_a_batch_transforms_generator_may_be_replaced_between_epochs(pairs):
         return list(loader)
 
     assert second_epoch() == second_epoch()
+
+
+def test_a_library_outside_site_packages_is_not_searched_for_generators(tmp_path, monkeypatch):
+    """Searching one as large as torch takes seconds. A project's own package beside no record is searched."""
+    code = (
+        "import random\nRNG = random.Random()\nclass Noise:\n    def __call__(self, _): return RNG.random()\n"
+    )
+    found = {}
+    for name in ("installed_elsewhere", "own_project"):
+        (tmp_path / name / name).mkdir(parents=True)
+        (tmp_path / name / name / "__init__.py").write_text(code)
+        if name == "installed_elsewhere":
+            (tmp_path / name / f"{name}-1.0.dist-info").mkdir()
+        monkeypatch.syspath_prepend(tmp_path / name)
+        package = importlib.import_module(name)
+        found[name] = any(value is package.RNG for value in reachable([package.Noise()], avoid=()))
+    assert found == {"installed_elsewhere": False, "own_project": True}
