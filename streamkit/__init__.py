@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from streamkit.write.upload import Conversion
     from streamkit.write.writer import MDSWriter
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Imported on first use, so that the command line starts without torch.
 _LAZY = {
