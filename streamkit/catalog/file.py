@@ -34,6 +34,11 @@ class BuiltCatalog(NamedTuple):
     info: FileInfo
     data: Buffer
 
+    @staticmethod
+    def of(data: Buffer, kind: str = "catalog") -> "BuiltCatalog":
+        """The file of a catalog or a ledger, named after its hash."""
+        return BuiltCatalog(catalog_file(digest(OWN_HASH, [data]), len(data), kind), data)
+
 
 def _write(rows: pa.Table, file: IO[bytes], compression: str | None) -> None:
     options = pa.ipc.IpcWriteOptions(compression=compression, use_threads=False)
@@ -42,7 +47,9 @@ def _write(rows: pa.Table, file: IO[bytes], compression: str | None) -> None:
 
 
 def pack(rows: pa.Table) -> bytes:
-    _write(rows, file := io.BytesIO(), "zstd")
+    """`rows` as compressed bytes, for a receipt. `unpack` gives them back."""
+    file = io.BytesIO()
+    _write(rows, file, "zstd")
     return file.getvalue()
 
 
@@ -51,6 +58,7 @@ def unpack(data: bytes) -> pa.Table:
 
 
 def _common_type(ours: pa.DataType, theirs: pa.DataType | None) -> pa.DataType | None:
+    """A type that holds the values of both, or None."""
     if theirs is None or theirs == ours or pa.types.is_null(ours):
         return theirs
     if pa.types.is_null(theirs):
@@ -89,7 +97,10 @@ def _spooling() -> Iterator[None]:
 
 
 class CatalogBuilder:
-    """Gathers rows in stored order. Only the last can tell which columns all have, so they wait on disk."""
+    """Builds a catalog from the rows of each shard, in stored order.
+
+    Only the last shard can tell which columns all of them have, so the rows wait on disk until then.
+    """
 
     def __init__(self) -> None:
         self._spool = tempfile.SpooledTemporaryFile(_SPOOLED, prefix="streamkit-")  # noqa: SIM115
@@ -106,7 +117,8 @@ class CatalogBuilder:
             types = {name: _common_type(kind, types.get(name)) for name, kind in self._types.items()}
         self._types = {name: kind for name, kind in types.items() if kind is not None}
         with _spooling():
-            if (start := self._spool.tell()) + rows.nbytes > _SPOOLED:
+            start = self._spool.tell()
+            if start + rows.nbytes > _SPOOLED:
                 self._spool.rollover()  # first, which saves a copy
             _write(rows.select(list(self._types)), self._spool, None)
             self._spans.append((start, self._spool.tell() - start))
@@ -116,7 +128,7 @@ class CatalogBuilder:
         self._spans = [self._spans[place] for place in order]
 
     def finish(self, index: Index) -> BuiltCatalog:
-        """`index` lists the samples that were added."""
+        """Make the Parquet file. `index` lists the samples that were added."""
         constant = _constant_lengths(index.joined.shapes, index.joined.schema.names)
         places = {field.name: n for n, field in enumerate(index.joined.schema.root.walk()) if field.type}
         names = sorted(self._types, key=lambda name: places.get(source_of(name, places), 0))
@@ -136,10 +148,10 @@ class CatalogBuilder:
             is_large = file.tell() > _SPOOLED
             file.seek(0)
             content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if is_large else file.read()
-        data = memoryview(content)
-        return BuiltCatalog(catalog_file(digest(OWN_HASH, [data]), len(data)), data)
+        return BuiltCatalog.of(memoryview(content))
 
     def _groups(self, schema: pa.Schema) -> Iterator[list[pa.Table]]:
+        """The tables that were added, in `schema`, gathered into Parquet's row groups."""
         group, count, size = [], 0, 0
         for start, length in filter(itemgetter(1), self._spans):
             self._spool.seek(start)
@@ -156,7 +168,7 @@ class CatalogBuilder:
 
 
 def _constant_lengths(shapes: Shapes | None, names: Sequence[str]) -> dict[str, int | None]:
-    """The file leaves out the lengths of arrays that have one shape."""
+    """The `_length` columns of arrays that have one shape, which the file leaves out."""
     lengths = {
         f"{name}_length": shape[0] if shape else None
         for name, shape in (shapes or {}).items()
@@ -171,9 +183,10 @@ class CatalogFile:
 
     def __init__(self, file: IO[bytes] | pa.NativeFile, index: Index, url: str) -> None:
         self.index, self._url = index, url
-        with self._explained():
+        with self._translate_errors():
             self._parquet = pq.ParquetFile(file)
-            if (count := self._parquet.metadata.num_rows) != index.samples:
+            count = self._parquet.metadata.num_rows
+            if count != index.samples:
                 raise ValueError(f"it has {count:,} rows for {index.samples:,} samples")
             self.schema: pa.Schema = self._parquet.schema_arrow
         #: All of its columns, and those that are read unless some are named.
@@ -187,9 +200,10 @@ class CatalogFile:
         return CatalogFile(pa.BufferReader(data), index, store.url_of(index.catalog.name))
 
     def read(self, columns: Sequence[str] | None = None) -> pa.Table:
+        """The rows of all samples, with these `columns` or with all."""
         if columns is not None and not columns:
             return table_of({}, self.index.samples)
-        with self._explained():
+        with self._translate_errors():
             # Read all at once, each column would be copied again and again as it grows.
             tables = [
                 _compact(self._parquet.read_row_group(group, columns, use_threads=False))
@@ -205,7 +219,7 @@ class CatalogFile:
         chosen = self.schema.names if columns is None else columns or self.schema.names[:1]
         rest = rest.select(chosen)
         for shard in self.index.shards:
-            with self._explained():
+            with self._translate_errors():
                 while len(rest) < shard.samples:
                     rest = pa.concat_tables(
                         [rest, self._parquet.read_row_group(next(groups), chosen, use_threads=False)]
@@ -215,7 +229,7 @@ class CatalogFile:
             yield table_of({name: _repeated(n, len(rows)) for name, n in constant.items()} | found, len(rows))
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except (pa.ArrowException, ValueError, OSError) as error:

@@ -20,8 +20,7 @@ import pyarrow.parquet as pq
 from streamkit.catalog.file import BuiltCatalog, CatalogFile
 from streamkit.catalog.keys import hash_values
 from streamkit.catalog.rows import source_of, table_of
-from streamkit.mds.hashes import OWN_HASH, digest
-from streamkit.mds.index import Index, catalog_file
+from streamkit.mds.index import Index
 from streamkit.mds.stored import read_catalog_file
 from streamkit.order.hashing import Hashes, Ints
 from streamkit.stores import Store
@@ -58,7 +57,7 @@ def differences(first: int, before: pa.Table, after: pa.Table) -> Iterator[tuple
 
 
 def deletions(first: int, before: pa.Table, rows: Ints) -> Iterator[tuple[Ints, str, pa.Array]]:
-    """The same for those `rows` of a table that are deleted."""
+    """As `differences`, for the `rows` of a table that are deleted."""
     yield first + rows, _DELETED, pa.nulls(len(rows), pa.string())
     for name in before.column_names:
         yield first + rows, name, before[name].take(rows).cast(pa.string())
@@ -72,7 +71,7 @@ class Ledger:
 
     @staticmethod
     def parse(data: bytes | None, version: int) -> Ledger:
-        """As it was at `version`."""
+        """The ledger in the file `data`, as it was at `version`. Without a file it is empty."""
         entries = pq.ParquetFile(pa.BufferReader(data)).read() if data else _SCHEMA.empty_table()
         return Ledger(entries.filter(pc.less_equal(entries["version"], version)))
 
@@ -81,16 +80,16 @@ class Ledger:
         return Ledger.parse(index.ledger and read_catalog_file(store, index.ledger), index.version)
 
     def build(self) -> BuiltCatalog:
-        pq.write_table(self.entries.combine_chunks(), file := pa.BufferOutputStream(), compression="zstd")
-        data = file.getvalue().to_pybytes()
-        return BuiltCatalog(catalog_file(digest(OWN_HASH, [data]), len(data), "ledger"), data)
+        file = pa.BufferOutputStream()
+        pq.write_table(self.entries.combine_chunks(), file, compression="zstd")
+        return BuiltCatalog.of(file.getvalue().to_pybytes(), "ledger")
 
     def _of(self, column: str) -> pa.Table:
         return self.entries.filter(pc.equal(self.entries["column"], column))
 
     @cached_property
     def deleted(self) -> Ints:
-        """Their arrivals, ascending."""
+        """The arrivals of the deleted samples, ascending."""
         return np.sort(self._of(_DELETED)["arrival"].to_numpy())
 
     @cached_property
@@ -99,7 +98,7 @@ class Ledger:
         return np.unique(self.entries["arrival"].to_numpy())
 
     def arrivals(self, rows: Ints) -> Ints:
-        """Of these rows of the catalog."""
+        """The arrival of each of these rows of the catalog."""
         return rows + np.searchsorted(self.deleted - np.arange(len(self.deleted)), rows, "right")
 
     def deleted_values(self, column: str) -> Hashes:
@@ -110,7 +109,7 @@ class Ledger:
         return hashes
 
     def extended(self, changes: Sequence[tuple[Ints, str, pa.Array]], version: int) -> Ledger:
-        """With the `differences` and `deletions` that make that version."""
+        """This ledger, with entries for the `differences` and `deletions` that make `version`."""
         tables = [self.entries]
         for rows, column, values in changes:
             constants = (column, 0, version)
@@ -119,7 +118,10 @@ class Ledger:
         return Ledger(pa.concat_tables(table.cast(_SCHEMA) for table in tables))
 
     def former(self, catalog: pa.Table, arrivals: Ints, skip_nulls: bool = False) -> FormerRows:
-        """With `skip_nulls`, a value that came after its sample counts as if it had come with it."""
+        """The rows of `catalog` for these `arrivals`, with the values that the samples came with.
+
+        With `skip_nulls`, a value that was filled in later counts as if it had come with its sample.
+        """
         rows = pa.array(
             arrivals - np.searchsorted(self.deleted, arrivals), mask=np.isin(arrivals, self.deleted)
         )
@@ -130,19 +132,22 @@ class Ledger:
                 entries = entries.filter(
                     pc.or_(entries["value"].is_valid(), pc.not_equal(entries["hash"], _NO_HASH))
                 )
-            oldest = entries.take(places := pc.index_in(pa.array(arrivals), entries["arrival"]))
+            places = pc.index_in(pa.array(arrivals), entries["arrival"])
+            oldest = entries.take(places)
             values = oldest["value"]
             with suppress(pa.ArrowException):  # the column may have been replaced by one of another type
                 values = values.cast(now.type)
             columns[name] = pc.if_else(places.is_valid(), values, now.cast(values.type))
-            if (hashes := oldest["hash"].fill_null(_NO_HASH).to_numpy()).any():
+            hashes = oldest["hash"].fill_null(_NO_HASH).to_numpy()
+            if hashes.any():
                 erased[name] = hashes
         return FormerRows(table_of(columns, len(arrivals)), erased)
 
     def erased(self, up_to: int, catalog: CatalogFile) -> Ledger:
-        """With a hash for each value that was gone by version `up_to`, and that no sample has now.
+        """This ledger, with a hash in place of each value that was gone by version `up_to`.
 
-        Sizes and bools stay: they name nobody, and filters need them.
+        A value that some sample still has stays. So do sizes and bools: they name nobody, and filters need
+        them.
         """
         texts, names = self.entries["value"], self.entries["column"]
         hashes, stored = hash_values(texts), catalog.index.joined.schema.names

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.lib.stride_tricks import sliding_window_view
 
-from streamkit.mds.codecs.arrays import DTYPE_TAGS
+from streamkit.mds.codecs.arrays import DTYPE_TAGS, DTYPES_BY_TAG
 from streamkit.mds.columns import ColumnType, codec_for
 from streamkit.mds.schema import Schema
 from streamkit.mds.shard import SMALL_SAMPLE, ShardBuilder, inverted
@@ -25,7 +25,6 @@ from streamkit.media.sound import SOUND_START, duration
 LONGEST_TEXT, _LONGEST_KEY = 256, 4096  # bytes
 _RUN = 4096  # samples
 _MEASURES = ("width", "height", "length", "duration")
-_DTYPES = {tag: name for name, tag in DTYPE_TAGS.items()}
 _ARRAY_HEAD = 16  # bytes: enough for a dtype, a first axis of any length, or a whole array of one number
 
 #: By what they measure, or "" for the values themselves.
@@ -76,6 +75,7 @@ class _Spans:
         return bytes(np.frombuffer(self._whole, np.uint8)[inside].data)
 
     def numbers(self, values: np.ndarray, known: np.ndarray | None = None) -> pa.Array:
+        """An Arrow array of `values`, with a null where the cell is None or not `known`."""
         # From buffers, since `pa.array` imports pandas.
         values = self._spread(values.astype(np.float32) if values.dtype == np.float16 else values)
         data = _bits(values) if values.dtype == bool else pa.py_buffer(np.ascontiguousarray(values))
@@ -93,6 +93,7 @@ class _Spans:
         return texts
 
     def _spread(self, values: np.ndarray) -> np.ndarray:
+        """`values`, with a zero for each sample that was left out."""
         if self._valid is None:
             return values
         spread = np.zeros(len(self._valid), values.dtype)
@@ -120,7 +121,7 @@ def _restored(values: np.ndarray, column: ColumnType) -> np.ndarray:
 
 
 def _arrays(cells: _Spans, column: ColumnType) -> Arrays:
-    """The first axis's length, and the value where every array holds one number."""
+    """Measure a column of arrays: the first axis's length, and the value if each holds one number."""
     _, dtype, fixed = [*column.encoding.split(":"), "", ""][:3]
     if fixed and math.prod(map(int, fixed.split(","))) > 1:
         return {}
@@ -130,7 +131,7 @@ def _arrays(cells: _Spans, column: ColumnType) -> Arrays:
     heads = cells.heads(_ARRAY_HEAD)
     sizes, found = cells.sizes, {}
     if not dtype:
-        dtype = _DTYPES[heads[0, 0]] if (heads[:, 0] == heads[0, 0]).all() else ""
+        dtype = DTYPES_BY_TAG[heads[0, 0]].name if (heads[:, 0] == heads[0, 0]).all() else ""
         heads, sizes = heads[:, 1:], sizes - 1
     single = np.zeros(len(heads), np.int64)  # where the number would begin
     if not fixed:
@@ -164,7 +165,7 @@ def _sounds(cells: _Spans) -> Arrays:
 
 
 def _documents(cells: _Spans, longest: int) -> Arrays:
-    """A column whose type only its values tell: the lengths of lists, or numbers, bools or short texts."""
+    """Measure a JSON column: the lengths of lists, or else numbers, bools or short texts."""
     if any(body.startswith(b"{", start) for body, start, _ in cells.spans()):
         return {}
     parts = cells.parts() if cells.sizes.max(initial=0) <= 6 * longest else None
@@ -176,6 +177,7 @@ def _documents(cells: _Spans, longest: int) -> Arrays:
 
 
 def _length(document: bytes) -> int:
+    """The length of a JSON list, or -1 for null. A flat list of numbers is not parsed."""
     if document == b"null":
         return -1
     flat = b'"' not in document and document.count(b"[") == 1 and len(document) > 3
@@ -195,6 +197,7 @@ def _scalars(cells: _Spans, values: list[Any], longest: int) -> Arrays:
 
 
 def _measure(cells: _Spans, name: str, column: ColumnType) -> Arrays:
+    """The catalog's columns for one stored column. There are none if it does not qualify."""
     encoding, longest = column.encoding, _LONGEST_KEY if name == "key" else LONGEST_TEXT
     if encoding == "int" or encoding in DTYPE_TAGS:
         return _numbers(cells, column)
@@ -231,21 +234,24 @@ def rows_of(schema: Schema, bodies: Sequence[bytes], nulls: Mapping[int, Sequenc
     absent: dict[str, list[int]] = inverted(nulls)
     valid = np.ones((len(schema.names), len(bodies)), bool)
     places = {name: place for place, name in enumerate(schema.names)}
-    for field in schema.root.walk() if absent else ():
-        if field.name in absent:
-            valid[np.ix_([places[f.name] for f in field.walk() if f.type], absent[field.name])] = False
-    columns = {}
     for field in schema.root.walk():
-        if field.type and field.name.isprintable():
-            place = places[field.name]
-            try:
-                cells = _Spans(samples, bounds[place], bounds[place + 1], valid[place])
-                found = _measure(cells, field.name, field.type)
-            except (ValueError, ArithmeticError, LookupError, RecursionError, struct.error):
-                continue  # values that Arrow cannot hold, or that do not decode
-            for measure, array in found.items():
-                if not measure or f"{field.name}_{measure}" not in places:
-                    columns[f"{field.name}_{measure}" if measure else field.name] = array
+        if field.name in absent:
+            valid[np.ix_([places[name] for name in field.column_types()], absent[field.name])] = False
+    columns = {}
+    for name, column in schema.root.column_types().items():
+        if not name.isprintable():
+            continue
+        place = places[name]
+        try:
+            cells = _Spans(samples, bounds[place], bounds[place + 1], valid[place])
+            found = _measure(cells, name, column)
+        except (ValueError, ArithmeticError, LookupError, RecursionError, struct.error):
+            continue  # values that Arrow cannot hold, or that do not decode
+        for measure, array in found.items():
+            if not measure:
+                columns[name] = array
+            elif f"{name}_{measure}" not in places:
+                columns[f"{name}_{measure}"] = array
     return table_of(columns, len(bodies))
 
 
@@ -271,7 +277,7 @@ def source_of(name: str, stored: Collection[str]) -> str:
 
 
 def side_by_side(parts: Sequence[tuple[pa.Table, Collection[str]]]) -> pa.Table:
-    """The rows of some samples, from tables that each speak for some of their columns."""
+    """Join tables of the same samples, taking from each what belongs to the stored columns it names."""
     stored, columns = {name for _, own in parts for name in own}, dict[str, pa.ChunkedArray]()
     for table, own in parts:
         named = zip(table.column_names, table.columns, strict=True)

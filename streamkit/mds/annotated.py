@@ -6,6 +6,7 @@ from typing import Any
 from PIL import Image
 
 from streamkit.errors import SampleError
+from streamkit.mds.columns import unwrapped
 from streamkit.mds.decoder import Decoder
 from streamkit.mds.kinds import Kinds, columns_of_kind, named_like_places, plane_of
 from streamkit.media.files import ImageFile, file_of, untagged
@@ -20,18 +21,22 @@ _HEADER = 4096  # bytes
 
 
 def size_of(value: Any) -> Size | None:
-    """Of an image or an array, as a reader will get it."""
-    if isinstance(value := _as_file_if_tagged(value), ImageFile):
+    """The upright size of an image, an image file or an array of pixels. None for any other value."""
+    value = _as_file_if_tagged(value)
+    if isinstance(value, ImageFile):
         size = image_size(value.data, 0, len(value.data))
         return size if min(size) > 0 else None
     if isinstance(value, Image.Image):
         return value.size
     shape: tuple[int, ...] = getattr(value, "shape", ())
-    return (plane_of(shape)[1], plane_of(shape)[0]) if len(shape) > 1 else None
+    if len(shape) < 2:
+        return None
+    height, width = plane_of(shape)
+    return width, height
 
 
 def states_sizes(columns: Collection[str]) -> bool:
-    """Whether they are those of a table with places in its photos, and with the size that those count in."""
+    """Whether a table has coordinates in its photos, and the `width` and `height` they refer to."""
     return {"width", "height"} <= set(columns) and bool(named_like_places(columns))
 
 
@@ -48,14 +53,15 @@ def _untagged(value: Any) -> Any:
 def _stated_size(values: Mapping[str, Any], kinds: Kinds, photo: str) -> Size | None:
     """The size that a photo's boxes, or COCO's `info`, say that it has."""
     for column, kind in kinds.items():
-        if kind.photo != photo or (boxes := values.get(column)) is None:
+        boxes = values.get(column)
+        if kind.photo != photo or boxes is None:
             continue
-        if canvas := getattr(boxes, "canvas_size", None):
+        canvas = getattr(boxes, "canvas_size", None)
+        if canvas:
             return canvas[1], canvas[0]
-        info, annotations = (getattr(values.get(n), "value", values.get(n)) for n in ("info", "annotations"))
-        info = (
-            info if isinstance(info, Mapping) else {s: values.get(f"info.{s}") for s in ("width", "height")}
-        )
+        info, annotations = unwrapped(values.get("info")), unwrapped(values.get("annotations"))
+        if not isinstance(info, Mapping):
+            info = {side: values.get(f"info.{side}") for side in ("width", "height")}
         sides = [str(info.get(side)).strip().removesuffix(".0") for side in ("width", "height")]
         if isinstance(annotations, list) and len(boxes) and all(s.isdecimal() and int(s) for s in sides):
             return int(sides[0]), int(sides[1])
@@ -63,26 +69,29 @@ def _stated_size(values: Mapping[str, Any], kinds: Kinds, photo: str) -> Size | 
 
 
 def settled(values: Mapping[str, Any], kinds: Kinds, label: str) -> dict[str, Any]:
-    """Those of a sample's images, by column, that must not be turned.
+    """By column, a sample's images that were annotated as stored, with their orientation tags removed.
 
     With a `label` for the message, it refuses boxes and masks that were drawn on an image of another size.
     """
     photos, masks = columns_of_kind(kinds, "photo"), columns_of_kind(kinds, "mask")
     changed = {column: _untagged(values.get(column)) for column in photos if kinds[column].detail == "stored"}
-    in_a_table = states_sizes(values) and (values["width"], values["height"])
+    size_in_table = states_sizes(values) and (values["width"], values["height"])
     for photo in photos:
         stated, value = _stated_size(values, kinds, photo), changed.get(photo, values.get(photo))
-        if not (stated or masks or in_a_table) or not (size := size_of(value)):
+        size = size_of(value) if stated or masks or size_in_table else None
+        if not size:
             continue
         swapped = size[1], size[0]
-        crosswise = [mask for mask in masks if size_of(values.get(mask)) == swapped != size]
+        sideways_masks = [mask for mask in masks if size_of(values.get(mask)) == swapped != size]
         # A mask that fits once its own tag is gone was only saved with its photo's.
-        is_as_stored = in_a_table == swapped or any(
-            size_of(_untagged(values[mask])) == swapped for mask in crosswise
+        is_as_stored = size_in_table == swapped or any(
+            size_of(_untagged(values[mask])) == swapped for mask in sideways_masks
         )
         drawn_on = stated or (swapped if is_as_stored else size)
-        if drawn_on != size and size_of(as_stored := _untagged(value)) == drawn_on:
-            changed[photo], size = as_stored, drawn_on
+        if drawn_on != size:
+            as_stored = _untagged(value)
+            if size_of(as_stored) == drawn_on:
+                changed[photo], size = as_stored, drawn_on
         if label and stated and stated != size:
             raise SampleError(
                 f"{label} has an image of {size[0]}x{size[1]}, but was annotated as {stated[0]}x{stated[1]}. "
@@ -112,9 +121,9 @@ def may_be_tagged(parts: Mapping[str, Buffer], kinds: Kinds) -> bool:
 def settled_files(
     decoder: Decoder, kinds: Kinds, parts: Mapping[str, Buffer], nulls: Collection[str]
 ) -> dict[str, bytes]:
-    """`settled`, for such a sample. `parts` has all of its columns."""
+    """Apply `settled` to a stored sample, whose columns are `parts`, and return the changed files."""
     names = {*kinds, "annotations", "info", "width", "height", *named_like_places(decoder.schema.names)}
-    witnesses = Decoder(
+    evidence = Decoder(
         decoder.schema, [name for name in decoder.schema.names if name in names], as_files=True
     )
-    return {column: file.data for column, file in settled(witnesses.build(parts, nulls), kinds, "").items()}
+    return {column: file.data for column, file in settled(evidence.build(parts, nulls), kinds, "").items()}

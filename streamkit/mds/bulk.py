@@ -11,39 +11,50 @@ import numpy as np
 
 from streamkit.mds.codecs.base import Cells, as_cells
 from streamkit.mds.columns import ColumnType, codec_for
-from streamkit.mds.schema import LARGEST_SAMPLE, Field, Schema, Shapes, encode_column
+from streamkit.mds.schema import LARGEST_SAMPLE, EncodedSample, Field, Schema, Shapes, encode_column
 
 #: A sample's bytes, with the fields that are None if there are any. These types are the fastest to pickle.
 EncodedRow = bytes | tuple[bytes, tuple[str, ...]]
 
 
+def as_sample(row: EncodedRow) -> EncodedSample:
+    """A row in the form that `ShardBuilder.add` takes, without shapes."""
+    return EncodedSample(row, (), {}) if isinstance(row, bytes) else EncodedSample(*row, {})
+
+
 def encode_rows(schema: Schema, samples: Sequence[Any]) -> tuple[list[EncodedRow], Shapes]:
-    """Also gives the shapes of them all. Raises anything where a sample is unusual, or does not fit."""
-    found = _Columns()
+    """Encode `samples`, and return their rows and their columns' shapes.
+
+    It may raise any error for an unusual sample. The caller then turns to `Schema.encode`, which says why.
+    """
+    found = _ColumnEncoder()
     return found.rows(schema, found.children(schema.root, samples, range(len(samples))))
 
 
 def encode_columns(schema: Schema, columns: Mapping[str, Sequence[Any]]) -> tuple[list[EncodedRow], Shapes]:
-    """The same for dicts that come as the values of each field."""
-    found, fields, cells = _Columns(), dict(schema.root.children), {}
+    """As `encode_rows`, for dict samples that are given as a list of values for each field."""
+    found, fields, cells = _ColumnEncoder(), dict(schema.root.children), {}
     if fields.keys() != columns.keys():
         raise ValueError("the fields differ")
     for key, field in fields.items():
-        cells.update(found.cells(field, values := columns[str(key)], range(len(values))))
+        values = columns[str(key)]
+        cells.update(found.cells(field, values, range(len(values))))
     return found.rows(schema, cells)
 
 
-class _Columns:
-    """Takes samples apart, and notes their shapes and their gaps."""
+class _ColumnEncoder:
+    """Encodes samples field by field, and collects their shapes and the fields that are None."""
 
     def __init__(self) -> None:
         self.shapes: Shapes = {}
         self.nulls = defaultdict[int, list[str]](list)
 
     def rows(self, schema: Schema, cells: Mapping[str, list[bytes]]) -> tuple[list[EncodedRow], Shapes]:
+        """Join each sample's cells into its bytes."""
         columns = [cells[name] for name in schema.names]
         varying = [own for own, size in zip(columns, schema.sizes, strict=True) if size is None]
-        if sizes := [np.fromiter(map(len, own), "<u4", len(own)) for own in varying]:
+        sizes = [np.fromiter(map(len, column), "<u4", len(column)) for column in varying]
+        if sizes:
             columns.insert(0, as_cells(np.stack(sizes, 1)))
         rows: list[Any] = list(map(b"".join, zip(*columns, strict=True)))
         if max(map(len, rows)) >= LARGEST_SAMPLE:
@@ -58,13 +69,16 @@ class _Columns:
         if NoneType in kinds and not field.holds_none:
             return self._with_gaps(field, values, rows)
         if field.type:
-            cells, shapes = codec_for(field.type).encode_all(values, kinds) or _singly(field.type, values)
+            cells, shapes = codec_for(field.type).encode_all(values, kinds) or _encode_one_by_one(
+                field.type, values
+            )
             if shapes:
                 self.shapes[field.name] = shapes.pop() if len(shapes) == 1 else None
             return {field.name: cells}
         return self.children(field, values, rows)
 
     def children(self, field: Field, values: Sequence[Any], rows: Sequence[int]) -> dict[str, list[bytes]]:
+        """As `cells`, for a field that is a dict, a tuple or a list."""
         plain = {"dict": dict, "tuple": tuple, "list": list}[field.container]
         if set(map(type, values)) - {plain} or set(map(len, values)) - {len(field.children)}:
             raise ValueError("the fields differ")
@@ -77,6 +91,7 @@ class _Columns:
         return found
 
     def _with_gaps(self, field: Field, values: Sequence[Any], rows: Sequence[int]) -> dict[str, list[bytes]]:
+        """As `cells`, where some values are None and are stored as placeholders."""
         present = []
         for place, value in enumerate(values):
             if value is None:
@@ -95,7 +110,7 @@ class _Columns:
         return found
 
 
-def _singly(column: ColumnType, values: Sequence[Any]) -> Cells:
+def _encode_one_by_one(column: ColumnType, values: Sequence[Any]) -> Cells:
     encoded = [encode_column(column, value) for value in values]
     shapes = {shape for _, shape in encoded if shape is not None}
     return Cells([b"".join(parts) for parts, _ in encoded], shapes)

@@ -19,7 +19,7 @@ Renumbering = Mapping[int, int]
 
 
 def parse_classes(classes: Any) -> Classes:
-    """The argument `classes`, or an index's note, whose numbers JSON has made text."""
+    """Check and normalise the argument `classes`, or an index's note, where numbers are text."""
     if isinstance(classes, Mapping):
         return {int(n) if str(n).removeprefix("-").isdecimal() else n: str(classes[n]) for n in classes}
     if isinstance(classes, str | set) or not (classes is None or hasattr(classes, "__len__")):
@@ -28,6 +28,7 @@ def parse_classes(classes: Any) -> Classes:
 
 
 def by_number(classes: Classes) -> dict[Any, str]:
+    """Each class's name by its number."""
     return dict(classes) if isinstance(classes, dict) else dict(enumerate(classes))
 
 
@@ -40,10 +41,10 @@ def joined(known: Classes, new: Classes) -> tuple[Classes, Renumbering]:
     # Two classes may have one name, as ImageNet's cranes do. They are paired in their order.
     unpaired, agreed = defaultdict[str, list[Any]](list), by_number(new).keys() - differing.keys()
     for number, name in names.items():
-        unpaired[name] += [] if number in agreed else [number]
-    last = max(
-        (number for number in (*names, *(() if are_lists else differing)) if type(number) is int), default=0
-    )
+        if number not in agreed:
+            unpaired[name].append(number)
+    in_use = list(names) if are_lists else [*names, *differing]
+    last = max((number for number in in_use if type(number) is int), default=0)
     renumbering = {}
     for number, name in differing.items():
         if unpaired[name]:

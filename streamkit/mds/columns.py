@@ -23,6 +23,12 @@ from streamkit.stores.store import Buffer
 MAX_DEPTH = 32
 _TAG = "$type"
 _TEXT_TYPES: dict[str, Any] = {"str": str, "str_int": int, "str_float": float, "str_decimal": Decimal}
+_SIMPLE_CODECS: dict[str, type[Codec]] = {
+    "bytes": text.BytesCodec,
+    "json": text.JsonCodec,
+    "pkl": text.PickleCodec,
+}
+#: By encoding: the kinds that `infer_type` pairs it with, apart from those of arrays and numpy's scalars.
 _KINDS = {
     "json": ("value", "unknown"),
     "bytes": ("value", "bytes", "npy"),
@@ -51,8 +57,13 @@ class JsonValue:
     value: Any
 
 
+def unwrapped(value: Any) -> Any:
+    """The value inside a `JsonValue`. Any other value stays as it is."""
+    return value.value if isinstance(value, JsonValue) else value
+
+
 def _are_scalars(items: Iterable[Any]) -> bool:
-    """Whether JSON takes them as they are. It spares a list of tokens a call for each."""
+    """Whether JSON holds all `items` as they are. Asking once is much faster for a list of tokens."""
     return {int, float, str, bool}.issuperset(map(type, items))
 
 
@@ -66,10 +77,14 @@ def is_plain(value: Any, depth: int = 0) -> bool:
     return value is None or isinstance(value, str | int | float | np.generic)
 
 
+def _items(container: Mapping[Any, Any] | tuple[Any, ...]) -> Iterable[tuple[Any, Any]]:
+    return container.items() if isinstance(container, Mapping) else enumerate(container)
+
+
 def columns_in(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
     """A sample's values, each with its column's name."""
     if isinstance(value, Mapping | tuple) and depth < MAX_DEPTH:
-        for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
+        for key, inner in _items(value):
             yield from columns_in(inner, f"{path}.{key}" if path else str(key), depth + 1)
     else:
         yield path or "value", arrays.as_numpy(value)
@@ -81,17 +96,20 @@ def with_columns(value: Any, columns: Mapping[str, Any], path: str = "") -> Any:
         return value
     if not isinstance(value, Mapping | tuple):
         return columns.get(path or "value", value)
-    pairs = value.items() if isinstance(value, Mapping) else enumerate(value)
-    new = {key: with_columns(inner, columns, f"{path}.{key}" if path else str(key)) for key, inner in pairs}
+    new = {
+        key: with_columns(inner, columns, f"{path}.{key}" if path else str(key))
+        for key, inner in _items(value)
+    }
     return new if isinstance(value, Mapping) else tuple(new.values())
 
 
 def infer_type(value: Any) -> ColumnType:
-    if (value := arrays.as_numpy(value)) is None:
+    """The type of column that gives `value` back as it is. Raises EncodeError if there is none."""
+    value = arrays.as_numpy(value)
+    if value is None:
         return ColumnType("json", "unknown")
     if isinstance(value, JsonValue | Mapping | list | tuple):
-        plain = is_plain(value.value if isinstance(value, JsonValue) else value)
-        return ColumnType("json" if plain else "bytes", "value")
+        return ColumnType("json" if is_plain(unwrapped(value)) else "bytes", "value")
     if isinstance(value, str):
         return ColumnType("str", "str")
     if isinstance(value, bytes | bytearray):
@@ -146,7 +164,10 @@ def may_hold_images(column: ColumnType) -> bool:
 
 @lru_cache(maxsize=1024)
 def codec_for(column: ColumnType, form: DecodedForm = "pil", holds: Kind = PHOTO) -> Codec:
-    """`form` and `holds` decide how images come back. Raises ValueError for an encoding that MDS lacks."""
+    """The codec of a type of column.
+
+    `form` and `holds` decide how images come back. Raises ValueError for an encoding that MDS lacks.
+    """
     encoding, kind = column
     if kind and not _is_inferred(encoding, kind):
         raise ValueError(f"{encoding!r:.80} cannot hold the type {kind!r:.80}")
@@ -176,8 +197,8 @@ def codec_for(column: ColumnType, form: DecodedForm = "pil", holds: Kind = PHOTO
         return images.ListCodec(codec_for(ColumnType(encoding[5:-1]), form, holds), reserved=4)
     elif encoding in ("jpeg_array", "jpegarray"):
         return images.ListCodec(codec_for(ColumnType("jpeg"), form, holds), reserved=0)
-    elif simple := {"bytes": text.BytesCodec, "json": text.JsonCodec, "pkl": text.PickleCodec}.get(encoding):
-        return simple()  # type: ignore[abstract]
+    elif encoding in _SIMPLE_CODECS:
+        return _SIMPLE_CODECS[encoding]()
     raise ValueError(f"{encoding!r:.80} is not an MDS encoding")
 
 
@@ -197,11 +218,10 @@ class ValueCodec(Codec):
         return Encoded([document] if self._inline else [struct.pack("<I", len(document)), document, *blobs])
 
     def _tag(self, value: Any, blobs: list[Buffer], used: list[int], depth: int) -> Any:
+        """`value` as JSON can hold it. Binary data goes to `blobs`, whose total size is `used[0]`."""
         if depth > MAX_DEPTH:
             raise EncodeError(f"is nested more than {MAX_DEPTH} deep")
-        if isinstance(value, JsonValue):
-            value = value.value
-        value = arrays.as_numpy(value)
+        value = arrays.as_numpy(unwrapped(value))
         if value is None or (isinstance(value, str | int | float) and not isinstance(value, np.number)):
             return value
         if isinstance(value, list | tuple):
@@ -228,7 +248,8 @@ class ValueCodec(Codec):
             data, blobs = data[4:end], data[end:]
 
         def untag(item: dict[str, Any]) -> Any:
-            if (tag := item.get(_TAG)) is None:
+            tag = item.get(_TAG)
+            if tag is None:
                 return item
             if tag in ("tuple", "dict"):
                 return tuple(item["items"]) if tag == "tuple" else dict(item["items"])

@@ -25,13 +25,16 @@ def assemble(field: Field, values: Sequence[Any]) -> Any:
 
 def _field_named(root: Field, name: Key) -> Field:
     fields: dict[Key, Field] = {field.name: field for field in root.walk() if field.name}
-    if (field := (fields | dict(root.children)).get(name)) is None:
+    field = (fields | dict(root.children)).get(name)
+    if field is None:
         raise ConfigError(f"There is no column {name!r}. Choose from {', '.join(map(repr, fields))}.")
     return field
 
 
 def _forms_by_column(schema: Schema, images: ImageForms) -> dict[str, ImageForm]:
-    for form in images.values() if isinstance(images, Mapping) else [images]:
+    """Check the argument `decode_images`, and return the form that it gives each column."""
+    asked = images.values() if isinstance(images, Mapping) else [images]
+    for form in asked:
         if form not in get_args(ImageForm):
             raise ConfigError(
                 f"decode_images={images!r} is not known. Use 'pil', 'tensor', 'mask' or 'bytes', or a dict "
@@ -43,7 +46,7 @@ def _forms_by_column(schema: Schema, images: ImageForms) -> dict[str, ImageForm]
     named = [(_field_named(schema.root, name), form) for name, form in images.items()]
     # A column's own entry comes after that of the dict or tuple around it.
     for field, form in sorted(named, key=lambda entry: len(entry[0].name)):
-        held = [inner.name for inner in field.walk() if inner.type and may_hold_images(inner.type)]
+        held = [name for name, column in field.column_types().items() if may_hold_images(column)]
         if not held:
             raise ConfigError(f"`decode_images` names {field.name!r}, which holds no images. Leave it out.")
         forms |= dict.fromkeys(held, form)
@@ -51,6 +54,7 @@ def _forms_by_column(schema: Schema, images: ImageForms) -> dict[str, ImageForm]
 
 
 def _project(root: Field, columns: Sequence[Key]) -> Field:
+    """A root field that has only the chosen `columns`."""
     children = tuple((name, _field_named(root, name)) for name in columns)
     return Field(root.name if root.container else "", None, root.container or "dict", children)
 
@@ -78,7 +82,7 @@ class Decoder:
         }
         self._head = struct.Struct(f"<{schema.sizes.count(None)}I")
         self._columns = list(zip(schema.names, schema.sizes, strict=True))
-        self._below = {field.name: [inner.name for inner in field.walk()] for field in schema.root.walk()}
+        self._below = {field.name: field.all_names() for field in schema.root.walk()}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Decoder, self._arguments  # a Struct cannot be pickled

@@ -18,7 +18,8 @@ _HASHES = {name: getattr(xxhash, name) for name in xxhash.algorithms_available} 
 def check_hashes(names: Iterable[str] | None) -> tuple[str, ...]:
     """The hashes to write: those asked for, and always our own."""
     asked = {names} if isinstance(names, str) else set(names or ())
-    if unknown := asked - _HASHES.keys():
+    unknown = asked - _HASHES.keys()
+    if unknown:
         raise ConfigError(f"{unknown.pop()!r} is not a hash. Choose from {', '.join(sorted(_HASHES))}.")
     return tuple(sorted(asked | {OWN_HASH}))
 
@@ -31,6 +32,6 @@ def digest(name: str, parts: Iterable[Buffer]) -> str:
 
 
 def best_hash(hashes: Mapping[str, str]) -> str | None:
-    """The fastest of these that we know, leaving for last the one that is too short to tell files apart."""
+    """The fastest known hash among `hashes`. xxh32 comes last, as it is too short to tell files apart."""
     known = [name for name in hashes if name in _HASHES]
     return min(known, key=lambda name: (name == "xxh32", not name.startswith("xxh"), name), default=None)

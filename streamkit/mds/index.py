@@ -62,6 +62,7 @@ _columns_of = itemgetter(*_COLUMN_KEYS)
 
 
 def catalog_file(hashed: str, size: int, kind: str = "catalog") -> FileInfo:
+    """The entry of a catalog's or a ledger's file, which is named after its hash."""
     return FileInfo(f"{kind}.{hashed}.parquet", size, {OWN_HASH: hashed})
 
 
@@ -103,6 +104,7 @@ class Index:
         return self.versions or (self.as_version("written", self.samples),)
 
     def as_version(self, change: str, arrived: int) -> Version:
+        """The entry that describes this index in the dataset's history."""
         added = (shard.raw.name for column in self.added.values() for shard in column.shards)
         content = digest(OWN_HASH, map(str.encode, (self.fingerprint, *sorted(added))))
         return Version(change, self.samples, len(self.shards), arrived, content)
@@ -119,27 +121,30 @@ class Index:
 
     @property
     def all_shards(self) -> list[ShardInfo]:
-        """Its own, and then those of the added columns."""
+        """The dataset's own shards, and then those of the added columns."""
         return [shard for index in (self, *self.added.values()) for shard in index.shards]
 
     @property
     def files(self) -> list[FileInfo]:
-        """All that a reader may need."""
+        """Every file that a reader of this version may need."""
         return [*(shard.stored for shard in self.all_shards), *filter(None, (self.catalog, self.ledger))]
 
     @cached_property
     def layers(self) -> list[Layer]:
+        """The dataset's own shards as a layer, and then a layer for each added column."""
         root = self.schema.root
         kept = replace(root, children=tuple(child for child in root.children if child[0] not in self.added))
-        roots = [
-            (self, kept),
-            *((column, column.schema.root.children[0][1]) for column in self.added.values()),
-        ]
-        return [Layer(index, frozenset(field.name for field in root.walk())) for index, root in roots]
+        added = [(column, column.schema.root.children[0][1]) for column in self.added.values()]
+        roots = [(self, kept), *added]
+        return [Layer(index, root.all_names()) for index, root in roots]
+
+    def stored_size(self, number: int) -> int:
+        """The bytes that a shard takes in the store, with the files of its added columns."""
+        return sum(layer.index.shards[number].stored.size for layer in self.layers)
 
     def layers_for(self, chosen: Field) -> list[Layer]:
-        """Those that hold the columns below `chosen`."""
-        wanted = {field.name for field in chosen.walk() if field.type}
+        """The layers that hold the columns below `chosen`."""
+        wanted = chosen.column_types().keys()
         return [layer for layer in self.layers if wanted & layer.fields]
 
     @cached_property
@@ -156,12 +161,13 @@ class Index:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for copies of one dataset, wherever they are and however they are compressed."""
+        """A hash that is equal for copies of a dataset, however they are compressed."""
         described = ((s.samples, s.raw.size, sorted(s.raw.hashes.items())) for s in self.shards)
         return digest(OWN_HASH, (repr(item).encode() for item in (self.schema.names, *described)))
 
     @cached_property
     def all_ours(self) -> bool:
+        """Whether streamkit wrote every shard."""
         return all(shard.header_hash for shard in self.shards)
 
     def check_schema(self, root: Field | None) -> None:
@@ -206,6 +212,7 @@ class Index:
 
     @staticmethod
     def parse(data: bytes, url: str) -> Index:
+        """The index in `data`. Raises a `DataError` that names `url` if it cannot be used."""
         try:
             return _parse(data)
         except MemoryError:
@@ -283,9 +290,11 @@ def _parse(data: bytes) -> Index:
     versions, ledger = tuple(map(Version.from_json, notes.pop("versions", ()))), notes.pop("ledger", None)
     index = Index(schema, shards, _shapes(own["shapes"]), notes, retired=tuple(map(str, retired)))
     index = replace(index, versions=versions, ledger=ledger and _table_file(ledger, "ledger"))
-    # If they differ, release 0.1 appended samples, and copied this note unchanged.
-    if catalog and (file := _table_file(catalog, "catalog")) and catalog["rows"] == index.samples:
-        index = replace(index, catalog=file)
+    if catalog:
+        file = _table_file(catalog, "catalog")
+        # If the counts differ, release 0.1 appended samples, and copied this note unchanged.
+        if catalog["rows"] == index.samples:
+            index = replace(index, catalog=file)
     return _with_added(index, added)
 
 
@@ -306,6 +315,7 @@ def _table_file(item: Mapping[str, Any], kind: str) -> FileInfo:
 
 
 def _with_added(index: Index, items: Iterable[Mapping[str, Any]]) -> Index:
+    """`index` with the added columns that its note `items` lists."""
     added, retired = {}, list(index.retired)
     for item in items:
         schema = Schema.of(Field.from_json(item["schema"]))
@@ -373,6 +383,7 @@ def parse_shard(entry: Mapping[str, Any]) -> ShardInfo:
 
 
 def damaged(store: Store, shard: ShardInfo, cause: object) -> DataError:
+    """The error for a shard that does not match its index."""
     return DataError(
         f"The shard {store.url_of(shard.stored.name)} is damaged, or was rewritten after its index was "
         f"read: {cause}. Open the dataset again; if that does not help, `streamkit verify` lists the "
@@ -381,6 +392,7 @@ def damaged(store: Store, shard: ShardInfo, cause: object) -> DataError:
 
 
 def no_catalog(url: str) -> str:
+    """The message for a dataset that lacks a catalog."""
     return f"{url} has no catalog. Run `streamkit catalog {url}`, which reads the dataset once."
 
 
@@ -405,7 +417,7 @@ def read_index(store: Store) -> Index:
 
 
 def read_version(store: Store, newest: Index, number: int | None) -> Index:
-    """That version of the dataset whose index is `newest`."""
+    """The index of version `number` of the dataset whose current index is `newest`."""
     if number is None or number == newest.version:
         return newest
     kept = [n for n, version in enumerate(newest.versions, 1) if version.file] + [newest.version]
@@ -444,15 +456,16 @@ def read_at_most(store: Store, name: str, limit: int) -> bytes:
 
 
 def _schema_in_shard(store: Store, index: Index) -> Schema:
-    """mosaic's `merge_index` drops our key from the index, but each shard repeats the schema."""
+    """Read the schema from the first shard, since mosaic's `merge_index` drops it from the index."""
     shard = index.shards[0]
     try:
         if shard.zipped:
             stored = read_at_most(store, shard.zipped.name, shard.zipped.size)
             header = check_samples(shard, shard.unpack(stored))
-        elif (size := store.stat(shard.raw.name).size) not in (0, shard.raw.size):  # 0: the store cannot tell
-            raise ValueError(f"it has {size} bytes, not {shard.raw.size}")
         else:
+            size = store.stat(shard.raw.name).size
+            if size not in (0, shard.raw.size):  # 0: the store cannot tell
+                raise ValueError(f"it has {size} bytes, not {shard.raw.size}")
             header = read_header(shard, lambda start, end: store.read_range(shard.raw.name, start, end))
         assert header.root is not None
         return _with_root(index.schema, header.root)

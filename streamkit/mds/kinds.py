@@ -57,7 +57,7 @@ DETECTION = {"image": PHOTO, "boxes": Kind("boxes", "xywh", "image"), "labels": 
 
 
 def parse_kinds(kinds: Any) -> dict[str, Kind]:
-    """The argument `kinds`."""
+    """Check the argument `kinds`, and parse each column's kind."""
     if not isinstance(kinds, Mapping | None):
         raise ConfigError(f"kinds={kinds!r} is not understood. Give a dict, as in {{'gt': 'mask'}}.")
     parsed = {}
@@ -98,12 +98,16 @@ def overruled(kinds: Kinds, given: Kinds, columns: Collection[str]) -> dict[str,
 
 
 def named_like_masks(columns: Collection[str]) -> list[str]:
-    """Of some columns of images. Where all have such a name, `seg_images` is the photo of `seg_masks`."""
+    """The image columns whose names suggest masks.
+
+    Where all have such a name, `seg_images` is the photo of `seg_masks`.
+    """
     named = list(filter(_MASK_NAME.search, columns))
     return named if len(named) < len(columns) else [name for name in named if not _PHOTO_NAME.search(name)]
 
 
 def named_like_targets(columns: Collection[str]) -> list[str]:
+    """The image columns whose names suggest a model's target, if there are several images."""
     return list(filter(_TARGET_NAME.search, columns)) if len(columns) > 1 else []
 
 
@@ -122,6 +126,7 @@ def named_like_places(names: Collection[str]) -> list[str]:
 
 
 def has_bands_last(shape: Sequence[int]) -> bool:
+    """Whether an array of pixels is laid out as (height, width, bands)."""
     return len(shape) == 3 and shape[2] <= _MOST_BANDS < shape[0]
 
 
@@ -133,9 +138,10 @@ def plane_of(shape: Sequence[int]) -> Sequence[int]:
 def kinds_of_arrays(
     arrays: Mapping[str, tuple[Sequence[int], str]], planes: Collection[Sequence[int]]
 ) -> Kinds:
-    """An array that is named like a mask is one, if it has the height and width of an image or an array.
+    """Guess which arrays are masks, and which are their photos.
 
-    `arrays` has their shapes and dtypes, and `planes` are those of the images. Any other is the photo.
+    An array that is named like a mask is one, if it has the height and width of an image or of another
+    array. `arrays` has their shapes and dtypes, and `planes` the images' heights and widths.
     """
     pixels = {column: plane_of(shape) for column, (shape, _) in arrays.items() if len(shape) in (2, 3)}
     whole = [column for column in filter(_TARGET_NAME.search, pixels) if "float" not in arrays[column][1]]

@@ -32,10 +32,15 @@ LABEL_COLUMNS = ("label_", "label", "labels")
 
 
 class Meaning(NamedTuple):
-    """As a writer decided it, and as the index keeps it."""
+    """The kinds of a dataset's columns and the names of its classes, as the index keeps them."""
 
     kinds: Kinds
     classes: Classes
+
+    @staticmethod
+    def parse(kinds: Any, classes: Any) -> Meaning:
+        """Check and parse a writer's arguments `kinds` and `classes`."""
+        return Meaning(parse_kinds(kinds), parse_classes(classes))
 
     @property
     def is_coco(self) -> bool:
@@ -50,14 +55,12 @@ class Meaning(NamedTuple):
 
     @property
     def notes(self) -> dict[str, Any]:
-        """For the index's metadata."""
+        """The entries that the index's metadata gets."""
+        kinds = {column: str(kind) for column, kind in self.kinds.items() if kind != UNKNOWN}
         classes = self.classes
-        notes = {
-            "kinds": {column: str(kind) for column, kind in self.kinds.items() if kind != UNKNOWN},
-            "classes": {str(n): name for n, name in classes.items()}
-            if isinstance(classes, dict)
-            else classes,
-        }
+        if isinstance(classes, dict):
+            classes = {str(number): name for number, name in classes.items()}
+        notes = {"kinds": kinds, "classes": classes}
         return {name: note for name, note in notes.items() if note}
 
 
@@ -68,7 +71,9 @@ def check_renumbering(meaning: Meaning, shapes: Mapping[str, Any], count: int, w
             f"No column of {whose} is known to hold the numbers of its classes. Name it, as in "
             "kinds={'y': 'label'} or `--kind y=label`."
         )
-    for column in () if columns_of_kind(meaning.kinds, "boxes") else columns_of_kind(meaning.kinds, "label"):
+    if columns_of_kind(meaning.kinds, "boxes"):  # there is a label for each box, however many
+        return
+    for column in columns_of_kind(meaning.kinds, "label"):
         if shapes.get(column) == (count,):
             raise ConfigError(
                 f"{column!r} of {whose} has a value for each class, and the classes are in another order "
@@ -77,22 +82,24 @@ def check_renumbering(meaning: Meaning, shapes: Mapping[str, Any], count: int, w
 
 
 def meaning_of(index: Index, given: Kinds | None = None) -> Meaning:
-    """What a dataset's index says or shows, and the kinds that the user has `given`."""
+    """A dataset's kinds and classes, stored or guessed. The kinds that are `given` overrule those."""
     index, classes = index.joined, parse_classes(index.metadata.get("classes"))
     try:
         stored = parse_kinds(index.metadata.get("kinds"))
     except ConfigError as error:
         raise DataError(f"The dataset's index is from a later streamkit; upgrade. {error}") from None
-    encodings = {field.name: field.type.encoding for field in index.schema.root.walk() if field.type}
+    encodings = {name: column.encoding for name, column in index.schema.root.column_types().items()}
     images = {
         column: name for column, name in encodings.items() if name.endswith(("jpeg", "png", "pil", "]"))
     }
-    kinds = dict.fromkeys(images, UNKNOWN) | (stored or _shown(index, images, classes))
+    kinds = dict.fromkeys(images, UNKNOWN) | (stored or _guess_kinds(index, encodings, images, classes))
     return Meaning(overruled(kinds, given or {}, encodings), classes)
 
 
-def _shown(index: Index, images: dict[str, str], classes: Classes) -> dict[str, Kind]:
-    """The kinds of a dataset whose writer stored none. `images` has the encoding of each such column."""
+def _guess_kinds(
+    index: Index, encodings: dict[str, str], images: dict[str, str], classes: Classes
+) -> dict[str, Kind]:
+    """Guess the kinds of a dataset whose writer stored none. `images` is a part of `encodings`."""
     columns = index.schema.names
     # A target that is stored without loss beside JPEGs is a mask.
     targets = named_like_targets(images) if "jpeg" in images.values() else []
@@ -100,15 +107,15 @@ def _shown(index: Index, images: dict[str, str], classes: Classes) -> dict[str, 
     others = [column for column in images if column not in masks]
     photos = [column for column in others if images[column] == "jpeg" or len(others) == 1]
     kinds = dict.fromkeys(photos, PHOTO) | dict.fromkeys(masks, MASK)
-    encodings = {column: kind.encoding for column, kind in zip(columns, index.schema.types, strict=True)}
     kinds |= kinds_of_arrays(
         {c: (shape, encodings[c]) for c, shape in (index.shapes or {}).items() if shape}, ()
     )
+    labels = [column for column in LABEL_COLUMNS if column in columns]
     if {*DETECTION, "annotations", "info"} <= set(columns):
         kinds |= DETECTION
         if "difficult" in columns and "mask" in masks:  # Pascal VOC
             kinds["mask"] = CLASS_MASK
-    elif classes and (labels := [column for column in LABEL_COLUMNS if column in columns]):
+    elif classes and labels:
         kinds[labels[0]] = LABEL
     elif classes:
         kinds |= dict.fromkeys(masks, CLASS_MASK)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -40,9 +40,18 @@ class Field:
         return self.type is not None and self.type.encoding in ("json", "pkl")
 
     def walk(self) -> Iterator[Field]:
+        """This field and every field below it, parents first."""
         yield self
         for _, child in self.children:
             yield from child.walk()
+
+    def all_names(self) -> frozenset[str]:
+        """The names of this field and of every field below it."""
+        return frozenset(field.name for field in self.walk())
+
+    def column_types(self) -> dict[str, ColumnType]:
+        """The type of each column at or below this field, by name, in the order of the tree."""
+        return {field.name: field.type for field in self.walk() if field.type}
 
     def to_json(self) -> dict[str, Any]:
         if self.type:
@@ -83,6 +92,11 @@ class Schema:
         return Schema(root, tuple(sorted(field.name for field in root.walk() if field.type)))
 
     @staticmethod
+    def of_dict(children: Iterable[tuple[Key, Field]]) -> Schema:
+        """The schema of dicts that have these keys and fields."""
+        return Schema.of(Field("", None, "dict", tuple(children)))
+
+    @staticmethod
     def flat(columns: Mapping[str, str]) -> Schema:
         """A dict of columns with mosaic's types, stored in the order given."""
         children = tuple((name, Field(name, ColumnType(encoding))) for name, encoding in columns.items())
@@ -90,6 +104,7 @@ class Schema:
 
     @staticmethod
     def declared(columns: Mapping[str, str]) -> Schema:
+        """The schema for a writer's `columns` argument, which is checked here."""
         if not isinstance(columns, Mapping) or not columns:
             raise ConfigError(
                 "`columns` must map names to encodings, as in {'x': 'ndarray'}; or leave it out."
@@ -121,7 +136,7 @@ class Schema:
 
     @cached_property
     def types(self) -> tuple[ColumnType, ...]:
-        by_name = {field.name: field.type for field in self.root.walk() if field.type}
+        by_name = self.root.column_types()
         return tuple(by_name[name] for name in self.names)
 
     @property
@@ -133,6 +148,7 @@ class Schema:
         return tuple(codec.size for codec in self.codecs)
 
     def mds_columns(self) -> dict[str, list[Any]]:
+        """The columns as MDS lists them, in the index and in each shard."""
         encodings = [column.encoding for column in self.types]
         return {"column_names": [*self.names], "column_encodings": encodings, "column_sizes": [*self.sizes]}
 
@@ -180,6 +196,7 @@ class Schema:
 
 
 def merge_shapes(known: Shapes, new: Shapes) -> None:
+    """Add `new` to `known`, in place. A column whose shapes differ gets None."""
     for name, shape in new.items():
         if known.setdefault(name, shape) != shape:
             known[name] = None
@@ -207,6 +224,7 @@ def _container(value: Any, top: bool) -> str:
 
 
 def _infer(values: Sequence[Any], path: str, taken: set[str], depth: int) -> Field:
+    """The field that holds `values`. `taken` collects the names in use, which must be unique."""
     present = [value for value in values if value is not None]
     first = present[0] if present else None
     try:
@@ -232,6 +250,7 @@ def _infer(values: Sequence[Any], path: str, taken: set[str], depth: int) -> Fie
 
 
 def _common_type(values: list[Any]) -> ColumnType:
+    """The first value's type; or, where the types differ, one that holds any value."""
     types = [infer_type(value) for value in values or [None]]
     if ColumnType("bytes", "value") in types:
         return ColumnType("bytes", "value")
@@ -241,6 +260,7 @@ def _common_type(values: list[Any]) -> ColumnType:
 
 
 def _encode(field: Field, value: Any, found: dict[str, Encoded], nulls: list[str]) -> None:
+    """Put the bytes of each column below `field` in `found`, and the fields that are None in `nulls`."""
     if value is None and not field.holds_none:
         nulls.append(field.name)
     elif field.type:
@@ -256,16 +276,21 @@ def _encode(field: Field, value: Any, found: dict[str, Encoded], nulls: list[str
             )
         keys, expected = dict.fromkeys(_keys(value)), dict(field.children)
         # True and 1.0 would find the column of 1, and read back as 1.
-        if extra := [key for key in keys if key not in expected or isinstance(key, bool | float)]:
+        extra = [key for key in keys if key not in expected or isinstance(key, bool | float)]
+        if extra:
             raise EncodeError(f"{where} has the extra field {extra[0]!r}, for which there is no column")
-        if missing := [key for key in expected if key not in keys]:
+        missing = [key for key in expected if key not in keys]
+        if missing:
             raise EncodeError(f"{where} lacks the field {missing[0]!r} (None stands for a missing value)")
         for key, child in field.children:
             _encode(child, value[key], found, nulls)
 
 
 def encode_column(column: ColumnType, value: Any) -> Encoded:
-    codec, value = codec_for(column), value if column.encoding == "pkl" else as_numpy(value)
+    """The bytes of one value. Raises EncodeError if it does not fit the column."""
+    codec = codec_for(column)
+    if column.encoding != "pkl":
+        value = as_numpy(value)
     if column.kind or not isinstance(value, bytes):
         return codec.encode(value)
     # As in mosaic, bytes under a declared encoding are taken as already encoded.

@@ -27,6 +27,8 @@ MAX_SHARD_BYTES = (1 << 32) - 1  # offsets are 32 bits wide
 #: Samples below this many bytes cost less to copy together than to handle one by one.
 SMALL_SAMPLE = 1024
 
+#: The file name of a shard, whichever library wrote it.
+SHARD_NAME = re.compile(r"shard\..*\.mds(?:\.\w+)?")
 _OWN_NAME = re.compile(r"(?:^|/)shard\.\d+\.[0-9a-f]{16}\.([0-9a-f]{16})\.mds(?:\.\w+)?$")
 _BYTES_PER_SAMPLE = 4 + 11  # an offset, and a checksum in base64
 
@@ -59,7 +61,8 @@ class FileInfo(NamedTuple):
         """Raises ValueError unless the file of `size` bytes, made of `parts`, is this one."""
         if size != self.size:
             raise ValueError(f"it has {size} bytes, not {self.size}")
-        if (name := best_hash(self.hashes)) and digest(name, parts) != self.hashes[name]:
+        name = best_hash(self.hashes)
+        if name and digest(name, parts) != self.hashes[name]:
             raise ValueError(f"its {name} hash does not match the index")
 
 
@@ -79,7 +82,7 @@ class ShardInfo(NamedTuple):
 
     @property
     def header_hash(self) -> str | None:
-        """None for a shard that another writer made, which has no checksum per sample."""
+        """The hash of the header, from the file's name. None for another library's shard."""
         match = _OWN_NAME.search(self.raw.name)
         return match[1] if match else None
 
@@ -123,6 +126,7 @@ class ShardBuilder:
 
     @staticmethod
     def cost(sample: EncodedSample) -> int:
+        """The most bytes that `sample` adds to a shard."""
         cost = len(sample.data) + _BYTES_PER_SAMPLE
         for name in sample.nulls:
             cost += len(name) * (6 if name.isascii() else 12) + 16  # JSON escapes
@@ -137,7 +141,8 @@ class ShardBuilder:
 
     def add_all(self, samples: Sequence[bytes], limit: int) -> bool:
         """Add samples that hold no None, unless `size` would pass `limit`. Their shapes are not noted."""
-        if (size := self.size + sum(map(len, samples)) + _BYTES_PER_SAMPLE * len(samples)) <= limit:
+        size = self.size + sum(map(len, samples)) + _BYTES_PER_SAMPLE * len(samples)
+        if size <= limit:
             self.samples += samples
             self.size = size
         return size <= limit
@@ -145,7 +150,7 @@ class ShardBuilder:
     def build(
         self, number: int, compression: str | None, hashes: Sequence[str], size_limit: int | None
     ) -> BuiltShard:
-        """Raises ValueError if the shard would pass `MAX_SHARD_BYTES`."""
+        """Make the file of shard `number`. Raises ValueError if it would pass `MAX_SHARD_BYTES`."""
         nulls = inverted(self.nulls)
         bodies = self.samples
         checksums = np.fromiter(map(xxh3_64_intdigest, bodies), "<u8", len(bodies))
@@ -184,7 +189,7 @@ class Header:
 
 
 def header_size(info: ShardInfo) -> int:
-    """Enough for the whole header of most of our own shards, which matters where a read is a request."""
+    """How many bytes to read first: enough for most headers, which saves a second request."""
     return min(info.raw.size, info.samples * _BYTES_PER_SAMPLE + 4096)
 
 
@@ -195,7 +200,8 @@ def read_header(info: ShardInfo, read: Callable[[int, int], Buffer]) -> Header:
     head = bytes(read(0, header_size(info) if expected else table_end))
     if len(head) < table_end:
         raise ValueError("it is cut short")
-    if (count := struct.unpack_from("<I", head)[0]) != info.samples:
+    (count,) = struct.unpack_from("<I", head)
+    if count != info.samples:
         raise ValueError(f"it claims {count} samples, not {info.samples}")
     offsets = np.frombuffer(head, "<u4", count + 1, 4).astype(np.uint32)
     if offsets[0] < table_end or offsets[-1] != info.raw.size or (offsets[1:] < offsets[:-1]).any():

@@ -29,13 +29,13 @@ def datasets_at(store: Store) -> Datasets:
 
 
 def earlier_versions(store: Store, index: Index) -> dict[int, Index]:
-    """Those that have not been pruned, by number."""
+    """The indexes of the earlier versions that have not been pruned, by number."""
     numbers = [number for number, version in enumerate(index.versions, 1) if version.file]
     return dict(zip(numbers, threaded(partial(read_version, store, index), numbers), strict=True))
 
 
 def shards_at_once(shards: Iterable[ShardInfo]) -> int:
-    """As many as 256 MB of RAM holds, from 4 to 32. A large one fills several connections by itself."""
+    """How many of `shards` to download at once: as many as 256 MB of RAM holds, from 4 to 32."""
     return min(max(256 * MB // max((shard.raw.size for shard in shards), default=1), 4), 32)
 
 
@@ -89,14 +89,14 @@ def stored_samples(
         except ValueError as error:
             raise damaged(store, index.shards[number], error) from None
 
-    for found in zip(*(samples(*layer) for layer in layers), strict=True):
-        yield (
-            {n: part for parts, _ in found for n, part in parts.items()},
-            [n for _, nulls in found for n in nulls],
-        )
+    for by_layer in zip(*(samples(*layer) for layer in layers), strict=True):
+        columns = {name: part for parts, _ in by_layer for name, part in parts.items()}
+        yield columns, [name for _, nulls in by_layer for name in nulls]
 
 
 def read_catalog_file(store: Store, info: FileInfo) -> bytes:
+    """The bytes of a catalog or a ledger, checked against their size and hash."""
+
     def attempt(_: Store) -> bytes:
         try:
             data = store.read(info.name, info.size, limit=info.size)
@@ -109,6 +109,7 @@ def read_catalog_file(store: Store, info: FileInfo) -> bytes:
 
 
 def unusable_catalog(url: str, cause: Exception) -> DataError | NotFoundError:
+    """The error for a catalog or a ledger that is missing or damaged."""
     remedy = f"Run `streamkit catalog {url.rpartition('/')[0]}` to build it again."
     kind = url.rpartition("/")[2].partition(".")[0]
     if kind == "ledger":

@@ -44,9 +44,10 @@ def check_file(data: bytes, thoroughly: bool = False) -> None:
             thoroughly |= not complete  # some writers overstate a sound page's size
         image = pixels.open_image(data)
         ending = _ENDINGS.get(image.format or "")
+        needs_decoding = not data.endswith(ending) if ending else thoroughly
         if thoroughly and image.format == "PNG":
             image.verify()
-        elif not data.endswith(ending) if ending else thoroughly:
+        elif needs_decoding:
             image.load()
     except ImageError:
         raise
@@ -100,6 +101,8 @@ def is_one_frame(data: bytes) -> bool:
 
 
 def _is_unchanged(image: Image.Image, data: bytes) -> bool:
+    """Whether `image` still has the pixels and the metadata of the file `data`."""
+
     def state(one: Image.Image) -> tuple[Any, ...]:
         return one.tobytes(), one.mode, one.size, one.getpalette(None), one.info
 
@@ -111,11 +114,13 @@ def _is_unchanged(image: Image.Image, data: bytes) -> bool:
 
 def file_of(image: Image.Image, lossy: bool) -> bytes:
     """An image's own file where its pixels alone would lose something, and otherwise a new one."""
-    if (data := original_bytes(image)) is not None:
+    data = original_bytes(image)
+    if data is not None:
         return data
-    was_jpeg = image.format in ("JPEG", "MPO")
+    was_jpeg = image.format in jpeg.FORMATS
     has_pages = vars(image).get("is_animated")
-    if data := source_file(image):
+    data = source_file(image)
+    if data:
         with suppress(OSError, ImageError):  # the file has been replaced by something else
             if (was_jpeg or not is_one_frame(data)) and _is_unchanged(image, data):
                 return data
@@ -133,9 +138,11 @@ def file_of(image: Image.Image, lossy: bool) -> bytes:
 def untagged(data: bytes) -> bytes:
     """An image file with the same stored pixels, and no orientation that turns them."""
     image = pixels.open_image(data)
-    if (orientation := orientation_of(image)) == 1:
+    orientation = orientation_of(image)
+    if orientation == 1:
         return data
-    return (image.format in ("JPEG", "MPO") and jpeg.with_orientation_1(data, orientation)) or lossless(image)
+    patched = jpeg.with_orientation_1(data, orientation) if image.format in jpeg.FORMATS else None
+    return patched or lossless(image)
 
 
 def image_or_array(data: bytes, turn: bool) -> Image.Image | np.ndarray:
@@ -158,9 +165,8 @@ def _with_pages(data: bytes) -> Image.Image:
     """An image that notes whether it is paged through, and keeps all its pages when it is pickled."""
     image = pixels.open_image(data)
     own = {"__reduce_ex__": partial(_reduce, image, data), "seek": partial(_seek, image)}
-    vars(image).update(
-        own, streamkit_file=data, streamkit_paged=image.format == "MPO"
-    )  # whose first is the photo
+    # An MPO's first page is the photo, so it counts as chosen.
+    vars(image).update(own, streamkit_file=data, streamkit_paged=image.format == "MPO")
     return image
 
 
@@ -194,6 +200,7 @@ def _save(image: Image.Image, form: str, **options: Any) -> bytes:
 
 
 def lossless(image: Image.Image) -> bytes:
+    """`image` as a PNG file, or as a TIFF where PNG lacks its mode."""
     # With a short palette Pillow would store fewer bits, and clip any index beyond it.
     if image.mode == "P" and np.asarray(image).max(initial=0) >= len(image.getpalette() or ()) // 3:
         image = image.copy()

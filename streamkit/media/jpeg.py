@@ -2,6 +2,8 @@
 
 import struct
 
+#: Pillow's names for it. An MPO is a JPEG with more images after the first.
+FORMATS = ("JPEG", "MPO")
 START, END = b"\xff\xd8\xff", b"\xff\xd9"
 
 _FRAMES, _SCAN, _QUANTISATION = {0xFFC0, 0xFFC1, 0xFFC2}, 0xFFDA, 0xFFDB
@@ -26,7 +28,7 @@ def stated_size(data: bytes, start: int, end: int) -> tuple[int, int] | None:
 
 
 def plain_size(data: bytes) -> tuple[int, int] | None:
-    """The stored size of a file whose whole header is as Pillow wants it. Any other, Pillow must judge."""
+    """The stored size, if Pillow is sure to accept the whole header. Otherwise None."""
     place, size = 2 if data.startswith(START) else len(data), None
     while place + _SEGMENT_BYTES <= len(data):
         marker, length, bits, height, width, bands = _segment(data, place)

@@ -8,6 +8,7 @@ _FEW_VALUES, _MOSTLY_FLAT = 64, 0.8
 
 
 def looks_like_mask(image: Image.Image) -> bool:
+    """Whether an image has a palette, few values, or mostly flat areas."""
     if image.mode in ("P", "PA", "1"):
         return True
     pixels = np.atleast_3d(np.asarray(image))

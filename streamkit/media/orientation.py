@@ -22,7 +22,11 @@ _TURNS = {
 
 
 def orientation_of(image: Image.Image) -> int:
-    """From 1 to 8. As in a viewer, a missing or damaged tag counts as 1. Pillow itself turns a TIFF."""
+    """The EXIF orientation, from 1 to 8.
+
+    As in a viewer, a missing or damaged tag counts as 1. So does a TIFF's, since Pillow itself turns a
+    TIFF.
+    """
     if "exif" in image.info and image.format != "TIFF":
         with suppress(Exception):
             exif = Image.Exif()
@@ -38,7 +42,8 @@ def upright_size(image: Image.Image) -> tuple[int, int]:
 
 def upright(image: Image.Image) -> Image.Image:
     """The image as a viewer shows it. A turned one has no EXIF or XMP data, which would turn it again."""
-    if (orientation := orientation_of(image)) == 1:
+    orientation = orientation_of(image)
+    if orientation == 1:
         return image
     shown = image.transpose(_TURNS[orientation])
     shown.format = image.format
@@ -51,7 +56,7 @@ def _may_turn(name: str) -> bool:
 
 
 def turned(values: np.ndarray, orientation: int) -> np.ndarray:
-    """The same for an array whose last axes are the stored height and width."""
+    """Turn an array upright, whose last axes are the stored height and width."""
     if orientation == 1:
         return values
     values = values[..., ::-1, :] if orientation in _ROWS_REVERSED else values

@@ -13,7 +13,7 @@ from PIL.ExifTags import Base as Tag
 from PIL.ImageFile import ImageFile
 
 from streamkit.errors import StreamkitWarning
-from streamkit.media import tiff
+from streamkit.media import jpeg, tiff
 from streamkit.media.errors import ImageError, check_pixel_bytes
 from streamkit.media.orientation import orientation_of, turned
 
@@ -42,11 +42,13 @@ def open_whole(data: bytes) -> ImageFile | None:
 
 
 def _is_reduced(image: ImageFile, data: bytes) -> bool:
+    """Whether Pillow would lose some of the file's depth, bands or planes."""
     match image.format:
         case "PNG":
             return data[_PNG_BITS] == 16 and data[_PNG_COLOUR_TYPE] != 0
         case "PPM":
-            return (peak := _ppm_peak(image)) > 255 and (peak, image.mode) != (65535, "I")
+            peak = _ppm_peak(image)
+            return peak > 255 and (peak, image.mode) != (65535, "I")
         case "JPEG2000":
             size = data.index(b"\xff\x4f\xff\x51") + 40  # the bands, then each one's sign and bits less one
             depths = data[size + 2 :: 3][: struct.unpack_from(">H", data, size)[0]]
@@ -96,7 +98,7 @@ def colours(image: Image.Image, indices: bool = False) -> np.ndarray:
     """
     if image.mode in ("P", "PA") and not indices:
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-    elif image.mode == "CMYK" and image.format in ("JPEG", "MPO"):  # as in ImageNet, among RGB photos
+    elif image.mode == "CMYK" and image.format in jpeg.FORMATS:  # as in ImageNet, among RGB photos
         warn("A CMYK JPEG was turned into RGB. For its four inks, read it as 'pil'.")
         image = image.convert("RGB")
     elif image.mode in ("1", "YCbCr", "HSV"):
@@ -129,10 +131,8 @@ def stored_values(image: Image.Image, data: bytes = b"") -> np.ndarray:
     elif image.format == "PPM":
         peak = _ppm_peak(image)  # type: ignore[arg-type]
     elif tags := getattr(image, "tag_v2", None):
-        peak, inverted = (
-            2 ** tags.get(Tag.BitsPerSample, (1,))[0] - 1,
-            not tags.get(Tag.PhotometricInterpretation),
-        )
+        peak = 2 ** tags.get(Tag.BitsPerSample, (1,))[0] - 1
+        inverted = not tags.get(Tag.PhotometricInterpretation)
     values = np.asarray(image)
     if image.mode == "1":
         values = values.view(np.uint8).clip(max=1) ^ inverted
@@ -142,9 +142,15 @@ def stored_values(image: Image.Image, data: bytes = b"") -> np.ndarray:
 
 
 def read_pixels(data: bytes, as_stored: bool = False, indices: bool = False, turn: bool = True) -> np.ndarray:
-    """(bands, height, width), with an axis in front if there are several pages. `turn` makes it upright."""
-    if (image := open_whole(data)) is None:
-        pages, orientation = _read_deep(data), 1 if tiff.is_tiff(data) else orientation_of(open_image(data))
+    """A file's pixels as (bands, height, width), with an axis in front if there are several pages.
+
+    `as_stored` gives the numbers in the file in place of colours, `indices` does so for a palette image
+    alone, and `turn` makes the pixels upright.
+    """
+    image = open_whole(data)
+    if image is None:
+        pages = _read_deep(data)
+        orientation = 1 if tiff.is_tiff(data) else orientation_of(open_image(data))
     else:
         pages, numbers, orientation = [], page_numbers(image, data), orientation_of(image)
         check_pixel_bytes(4 * image.width * image.height * len(numbers))
@@ -165,7 +171,7 @@ def read_pixels(data: bytes, as_stored: bool = False, indices: bool = False, tur
 
 
 def bands_last(values: np.ndarray) -> np.ndarray:
-    """As numpy lays out a PIL image, where one band has no axis."""
+    """Move the bands to the last axis, as numpy lays out a PIL image. A single band gets no axis."""
     return (
         values[..., 0, :, :] if values.shape[-3] == 1 else np.ascontiguousarray(np.moveaxis(values, -3, -1))
     )
@@ -186,6 +192,7 @@ def class_numbers(values: np.ndarray) -> np.ndarray:
 
 
 def _read_deep(data: bytes) -> list[np.ndarray]:
+    """The pages of a file that Pillow cannot hold whole."""
     form = "TIFF" if tiff.is_tiff(data) else str(open_image(data).format)
     if form not in _DEEP_READERS:
         raise ImageError(f"is a {form} file whose depth or planes cannot be decoded; read it as 'bytes'")
@@ -198,7 +205,7 @@ def _read_deep(data: bytes) -> list[np.ndarray]:
 
 
 def _read_png(data: bytes) -> list[np.ndarray]:
-    """Pillow keeps each value's high byte. Told the other byte order, it keeps the low one."""
+    """Read a 16-bit PNG. Pillow keeps each value's high byte, or in the other byte order the low one."""
 
     def decoded(raw_mode: str) -> np.ndarray:
         image = open_image(data)

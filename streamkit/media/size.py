@@ -13,7 +13,7 @@ _PNG_START, _PNG_SIZE = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", struct.Struct(">II")
 
 
 def image_size(data: bytes, start: int, end: int) -> tuple[int, int]:
-    """Of the file in `data[start:end]`, or -1 and -1 if it is no image."""
+    """The upright width and height of the file in `data[start:end]`, or -1 and -1 if it is no image."""
     if data.startswith(_PNG_START, start) and end - start >= 24:  # far quicker than Pillow
         has_exif = data.find(b"eXIf", start, max(data.find(b"IDAT", start, end), start)) >= 0
         return _size_by_pillow(data[start:end]) if has_exif else _PNG_SIZE.unpack_from(data, start + 16)

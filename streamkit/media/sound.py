@@ -13,7 +13,7 @@ _MP3_RATES = (44100, 48000, 32000)
 
 
 def duration(data: bytes, start: int, end: int) -> float:
-    """In seconds, of the WAV, FLAC, Ogg or MP3 file in `data[start:end]`; or NaN."""
+    """The seconds that the WAV, FLAC, Ogg or MP3 file in `data[start:end]` lasts, or NaN."""
     file = memoryview(data)[start:end]
     with suppress(struct.error, ArithmeticError, LookupError, ValueError):
         if bytes(file[:3]) == b"ID3":  # its size has seven bits in each byte

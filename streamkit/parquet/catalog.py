@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 
 import pyarrow as pa
 
@@ -21,7 +21,7 @@ _AT_ONCE = 8  # chunks, each in RAM
 
 
 class ParquetCatalog:
-    """It is read as a `CatalogFile` is."""
+    """The catalog of a `ParquetTable`, with the interface of a `CatalogFile`."""
 
     def __init__(self, table: ParquetTable, fingerprint: str) -> None:
         self._table, self._fingerprint = table, fingerprint
@@ -39,6 +39,7 @@ class ParquetCatalog:
         return sources
 
     def _measures(self, name: str, stored: str, kind: pa.DataType, feature: object) -> Iterator[str]:
+        """The catalog's columns for one column of the table, which the files call `stored`."""
         types = pa.types
         if holds_file(kind, feature):
             measures = {"Image": ("width", "height"), "Audio": ("duration",)}
@@ -65,7 +66,7 @@ class ParquetCatalog:
 
     @property
     def usual_names(self) -> list[str]:
-        """Those that are read unless some are named. The others would cost a download of most of the data."""
+        """The columns that are read by default. The others would download most of the data."""
         return [name for name, source in self._sources.items() if self._is_small(source)]
 
     def read(self, columns: Sequence[str]) -> pa.Table:
@@ -83,19 +84,18 @@ class ParquetCatalog:
         return table_of({name: found[name] for name in columns if name in found}, rows)
 
     def _files(self, columns: Sequence[str]) -> Iterator[tuple[CatalogFile, list[str]]]:
+        """A cached catalog for each source of `columns`, with the columns that it provides."""
         shards = tuple(ShardInfo(chunk.rows, FileInfo("", 0, {})) for chunk in self._table.chunks)
         for source in dict.fromkeys(self._sources[name] for name in columns):
             encoder = RowEncoder(self._table, [source])
-            index, about = (
-                Index(encoder.schema, shards),
-                ("catalog", self._table.store.url, self._fingerprint, source),
-            )
-            data = kept(self._table.cache, about, lambda: _built(encoder, index))  # noqa: B023
+            index = Index(encoder.schema, shards)
+            about = ("catalog", self._table.store.url, self._fingerprint, source)
+            data = kept(self._table.cache, about, partial(_build_catalog, encoder, index))
             file = CatalogFile(pa.BufferReader(data), index, self._table.store.url)
             yield file, [name for name in columns if self._sources[name] == source and name in file.names]
 
 
-def _built(encoder: RowEncoder, index: Index) -> bytes:
+def _build_catalog(encoder: RowEncoder, index: Index) -> bytes:
     schema, catalog = encoder.schema, CatalogBuilder()
     blank = schema.encode(dict.fromkeys(key for key, _ in schema.root.children), "")
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from streamkit.errors import ConfigError, DataError, SampleError
 from streamkit.mds.annotated import states_sizes
-from streamkit.mds.bulk import encode_columns
+from streamkit.mds.bulk import as_sample, encode_columns
 from streamkit.mds.index import Index
 from streamkit.mds.meaning import Meaning, meaning_of
 from streamkit.mds.schema import EncodedSample, Field, Schema, Shapes, merge_shapes
@@ -36,7 +36,10 @@ _ROWS_PROBED, _MOST_HELD = 128, 128 * MB
 
 
 class RowEncoder:
-    """For the `wanted` columns, or all. What their types leave open, the table's first chunk decides."""
+    """Encodes a table's rows as MDS samples, with the `wanted` columns or with all.
+
+    What the columns' types leave open, the table's first chunk decides.
+    """
 
     def __init__(self, table: ParquetTable, wanted: Sequence[Any] | None) -> None:
         self.table, names = table, table.names
@@ -53,14 +56,9 @@ class RowEncoder:
                 )
         self._values = ArrowValues(table.columns(self.names))
         #: The first chunk's bytes, from the look at it until its shard is made.
-        self._held: dict[int, bytes] | None = None
-        about = (
-            "columns",
-            table.store.url,
-            [f.file for f in table.files.values()],
-            table.chunks[0][:4],
-            wanted,
-        )
+        self._first_chunk: dict[int, bytes] | None = None
+        versions = [file.file for file in table.files.values()]
+        about = ("columns", table.store.url, versions, table.chunks[0][:4], wanted)
         found = json.loads(kept(table.cache, about, self._probe))
         self._values.shapes = {tuple(path): set(map(_as_shape, own)) for path, own in found["items"]}
         self._reader = ArrowFileReader(table.store, self._values)
@@ -71,16 +69,18 @@ class RowEncoder:
         self._conformer = self._conformer_for(self.schema, self.notes)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_held": None}
+        return vars(self) | {"_first_chunk": None}
 
     def _probe(self) -> bytes:
+        """Learn the schema, shapes and kinds from the first chunk, and return them as JSON."""
         table, values, chunk = self.table, self._values, self.table.chunks[0]
         fetched = table.fetch(chunk, self.names)
         batches = list(table.batches(chunk, self.names, fetched))
-        for batch in batches if any(array_columns(values.columns)) else ():
-            survey(batch, values.columns, values.shapes)
+        if any(array_columns(values.columns)):
+            for batch in batches:
+                survey(batch, values.columns, values.shapes)
         self._reader, samples = ArrowFileReader(table.store, values), list[Any]()
-        for numbers, batch in self._chosen(chunk, batches):
+        for numbers, batch in self._rows_in_chunk(chunk, batches):
             for place in range(min(len(batch), _ROWS_PROBED - len(samples))):
                 with suppress(SampleError):
                     samples.append(self._sample(chunk, numbers[place], batch.slice(place, 1)))
@@ -97,7 +97,7 @@ class RowEncoder:
         ).meaning.notes
         self._conformer = self._conformer_for(self.schema, notes)
         builder = self._built(chunk, batches)
-        self._held = fetched if sum(map(len, fetched.values())) <= _MOST_HELD else None
+        self._first_chunk = fetched if sum(map(len, fetched.values())) <= _MOST_HELD else None
         found = {
             "schema": self.schema.root.to_json(),
             "shapes": builder.shapes,
@@ -108,6 +108,7 @@ class RowEncoder:
         return json.dumps(found).encode()
 
     def expected_sizes(self) -> np.ndarray:
+        """Each chunk's size as a shard, as estimated from the footers."""
         rows = np.array([chunk.rows for chunk in self.table.chunks])
         sizes: np.ndarray = self.table.sizes(self.names)[:, 1] + rows * (16 + 48 * self._adds_key) + 1024
         return sizes
@@ -122,18 +123,21 @@ class RowEncoder:
         confirmed = dict(shapes)
         # A footer cannot tell a struct that is None from one whose lists are empty, so only fields are
         # marked.
-        for field in (field for field in self.schema.root.walk() if field.type):
-            column = "key" if field.name.rstrip("_") == "key" else field.name
+        for name in self.schema.root.column_types():
+            column = "key" if name.rstrip("_") == "key" else name
             counts = {leaf.per_row for _, leaf in self.table.leaves(column)}
-            varies = (shape := shapes.get(field.name)) and counts - {math.prod(shape)}
+            shape = shapes.get(name)
+            varies = shape and counts - {math.prod(shape)}
             # Text comes as a list in any case, but numbers would no longer be stacked.
-            if varies or self.table.has_nulls(column, if_unknown=field.name not in shapes):
-                confirmed[field.name] = None
+            if varies or self.table.has_nulls(column, if_unknown=name not in shapes):
+                confirmed[name] = None
         return confirmed
 
     def fetch(self, number: int) -> dict[int, bytes]:
-        if number == 0 and (held := self._held) is not None:
-            self._held = None
+        """Download the columns of chunk `number`."""
+        held = self._first_chunk
+        if number == 0 and held is not None:
+            self._first_chunk = None
             return held
         return self.table.fetch(self.table.chunks[number], self.names)
 
@@ -152,14 +156,14 @@ class RowEncoder:
 
     def _built(self, chunk: Chunk, batches: Sequence[Any]) -> ShardBuilder:
         builder = ShardBuilder(self.schema)
-        for numbers, batch in self._chosen(chunk, batches):
-            if not self._add_together(builder, chunk, numbers, batch):
+        for numbers, batch in self._rows_in_chunk(chunk, batches):
+            if not self._add_batch(builder, chunk, numbers, batch):
                 for place, row in enumerate(numbers):
                     builder.add(self._encoded(chunk, row, batch.slice(place, 1)))
         return builder
 
-    def _add_together(self, builder: ShardBuilder, chunk: Chunk, numbers: list[int], batch: Any) -> bool:
-        """The quick way. It says False where a row must be made by itself, or is at fault."""
+    def _add_batch(self, builder: ShardBuilder, chunk: Chunk, numbers: list[int], batch: Any) -> bool:
+        """Encode a batch a column at a time. Returns False if its rows must go one by one."""
         if self._conformer.has_work:
             return False
         try:
@@ -171,7 +175,7 @@ class RowEncoder:
         bodies = [row for row in rows if isinstance(row, bytes)]
         if len(bodies) < len(rows) or not builder.add_all(bodies, 1 << 62):
             for row in rows:
-                builder.add(EncodedSample(row, (), {}) if isinstance(row, bytes) else EncodedSample(*row, {}))
+                builder.add(as_sample(row))
         return True
 
     def _encoded(self, chunk: Chunk, row: int, batch: Any) -> EncodedSample:
@@ -193,8 +197,8 @@ class RowEncoder:
         return keyed if self._adds_key else {name: value for name, value in keyed.items() if name != "key"}
 
     @staticmethod
-    def _chosen(chunk: Chunk, batches: Sequence[Any]) -> Iterator[tuple[list[int], Any]]:
-        """Of each batch: the rows that are in the chunk, after their numbers in the file."""
+    def _rows_in_chunk(chunk: Chunk, batches: Sequence[Any]) -> Iterator[tuple[list[int], Any]]:
+        """For each batch: the file's numbers of the rows that are in the chunk, and those rows."""
         places, start = chunk.places(np.arange(chunk.rows)), 0
         for batch in batches:
             own = places[slice(*np.searchsorted(places, [start, start + len(batch)]))]

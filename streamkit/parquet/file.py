@@ -53,12 +53,13 @@ class Outline(NamedTuple):
 
 
 def lies_in(path: str, column: str) -> bool:
+    """Whether the dotted `path` is `column`, or a field within it."""
     return f"{path}.".startswith(f"{column}.")
 
 
 @dataclass(frozen=True)
 class ParquetFile:
-    """Whatever is read of it is of the version that was listed, or else an error."""
+    """One version of a Parquet file. Reading it raises `DataError` once the file has changed."""
 
     store: Store
     file: File
@@ -77,7 +78,7 @@ class ParquetFile:
 
     def _summary(self) -> bytes:
         footer = _footer(self)
-        with self._explained():
+        with self._translate_errors():
             groups = list(map(footer.row_group, range(footer.num_row_groups)))
             filled = [group for group in groups if group.num_rows]
             leaves = {
@@ -119,10 +120,11 @@ class ParquetFile:
         return {start: data for (start, _), data in zip(spans, found, strict=True)}
 
     def batches(self, groups: range, columns: Sequence[str], fetched: dict[int, bytes]) -> list[Any]:
+        """Decode these row groups from the bytes that `fetch` gave."""
         footer = _footer(self)
-        with self._explained():
+        with self._translate_errors():
             parquet = pq.ParquetFile(
-                _Pieces(fetched, self.file.size),
+                _SparseFile(fetched, self.file.size),
                 metadata=footer,
                 pre_buffer=False,
                 page_checksum_verification=True,
@@ -135,7 +137,7 @@ class ParquetFile:
             return [piece for table in tables for batch in table.to_batches() for piece in in_pieces(batch)]
 
     def _check_unchanged(self) -> None:
-        """Asked after a read, this vouches for it, and for the footer before it."""
+        """Raise if the file has changed. Called after a read, it covers all earlier reads."""
         try:
             now = self.store.stat(self.file.name)
         except NotFoundError:
@@ -152,7 +154,7 @@ class ParquetFile:
         return DataError(f"{self.url} is damaged or cut short: {str(cause).rstrip('.')}. Copy it again.")
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except (pa.ArrowException, OSError, ValueError) as error:
@@ -163,7 +165,7 @@ class ParquetFile:
 def _footer(file: ParquetFile) -> pq.FileMetaData:
     def fetch() -> bytes:
         data = file.fetch_footer()
-        with file._explained():
+        with file._translate_errors():
             pq.read_metadata(pa.BufferReader(data))  # a damaged one is not to be kept
         return data
 
@@ -176,6 +178,7 @@ def _schema_from(text: str) -> pa.Schema:
 
 
 def _leaf(groups: Sequence[Any], number: int, column: Any) -> Leaf:
+    """Sum up column `number` over the row `groups`."""
     parts = [group.column(number) for group in groups]
     per_row = {part.num_values / group.num_rows for part, group in zip(parts, groups, strict=True)}
     counts = [None if part.statistics is None else part.statistics.null_count for part in parts]
@@ -198,7 +201,7 @@ def _span(part: Any) -> Span:
     return start, start + part.total_compressed_size
 
 
-class _Pieces(io.RawIOBase):
+class _SparseFile(io.RawIOBase):
     """A file of which only some pieces are at hand. Of an old writer's, pyarrow asks for a little more."""
 
     def __init__(self, pieces: dict[int, bytes], size: int) -> None:

@@ -21,7 +21,7 @@ def upload_command(url: str) -> str:
 
 
 def find_parquet(place: Location, options: Options, no_index: NotFoundError) -> dict[str, list[Document]]:
-    """By split. `no_index` is raised unless the place holds other data than ours."""
+    """The Parquet files at `place`, by split. Raises `no_index` if it holds nothing, or our own files."""
     request = SourceRequest(os.fspath(place), storage_options=options)
     try:
         listing = request.own_files

@@ -11,9 +11,9 @@ _CHECKSUM_BYTES = 8
 
 
 def kept(cache: CacheFolder, about: object, find_out: Callable[[], bytes]) -> bytes:
-    """What `find_out` gives, which only one of the node's processes calls.
+    """The result of `find_out`, which one process of the node computes and all then read from the cache.
 
-    `about` has all that decides it.
+    `about` is the cache's key, and must hold everything that the result depends on.
     """
     name = xxh3_64_hexdigest(ascii(about).encode())
     path = cache.path / cache.NOTES / name
@@ -21,15 +21,18 @@ def kept(cache: CacheFolder, about: object, find_out: Callable[[], bytes]) -> by
     def read() -> bytes | None:
         with suppress(OSError):
             stored = path.read_bytes()
-            if xxh3_64_digest(data := stored[_CHECKSUM_BYTES:]) == stored[:_CHECKSUM_BYTES]:
+            checksum, data = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+            if xxh3_64_digest(data) == checksum:
                 return data
         return None
 
     with cache.explained():
         cache.prepare()
-        if (data := read()) is None:
+        data = read()
+        if data is None:
             with cache.claim(extract_of(name)):
-                if (data := read()) is None:
+                data = read()  # another process may have held the claim
+                if data is None:
                     data = find_out()
                     with suppress(FileNotFoundError):  # the cache was cleared just then
                         path.parent.mkdir(exist_ok=True)

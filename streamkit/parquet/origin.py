@@ -34,7 +34,7 @@ _COPIES_IN_RAM = 4  # of a row group that is being converted: Parquet's, Arrow's
 
 
 class ParquetIndex(Index):
-    """Its shards are not made yet, so their sizes are estimates."""
+    """The index of a Parquet table. Its shards are not made yet, so their sizes are estimates."""
 
     @cached_property
     def fingerprint(self) -> str:
@@ -43,7 +43,7 @@ class ParquetIndex(Index):
 
 
 class ParquetOrigin(Origin):
-    """The `wanted` columns of a table, or all."""
+    """Provides the cache with shards that hold the `wanted` columns of a table, or all."""
 
     def __init__(self, table: ParquetTable, wanted: Sequence[Any] | None) -> None:
         self._table, self._wanted, self.stores = table, wanted, [table.store]
@@ -61,7 +61,8 @@ class ParquetOrigin(Origin):
         self._made_as = repr((self.url, encoder.schema.root.to_json(), encoder.notes))
 
     def _check_ram(self, sizes: np.ndarray) -> None:
-        if (largest := int(sizes.max())) > min(system.ram() // (2 * _COPIES_IN_RAM), MAX_SHARD_BYTES):
+        largest = int(sizes.max())
+        if largest > min(system.ram() // (2 * _COPIES_IN_RAM), MAX_SHARD_BYTES):
             url = self._table.file_of(self._table.chunks[int(sizes.argmax())]).url
             raise ConfigError(
                 f"A row group of {url} takes {format_size(largest)}, too much to convert in this machine's "
@@ -81,7 +82,7 @@ class ParquetOrigin(Origin):
         return self._table.names
 
     def with_columns(self, wanted: Sequence[Any] | None) -> Origin:
-        wanted = None if wanted is None else sorted(set(wanted), key=str)
+        wanted = _in_order(wanted)
         return self if wanted == self._wanted else ParquetOrigin(self._table, wanted)
 
     @cached_property
@@ -128,9 +129,14 @@ class ParquetOrigin(Origin):
             made = FileInfo(read_exactly(fd, size, size + _NAME_BYTES).decode(), size, {})
         finally:
             os.close(fd)
-        if not (info := ShardInfo(self.index.shards[shard].samples, made)).header_hash:
+        info = ShardInfo(self.index.shards[shard].samples, made)
+        if not info.header_hash:
             raise ValueError("it is cut short")
         return OpenShard(path, info, _NAME_BYTES)
+
+
+def _in_order(columns: Sequence[Any] | None) -> list[Any] | None:
+    return None if columns is None else sorted(set(columns), key=str)
 
 
 def open_parquet(
@@ -141,13 +147,13 @@ def open_parquet(
     cache: CacheFolder,
     no_index: NotFoundError,
 ) -> ParquetOrigin:
-    """What lies at a `place` that has `no_index`."""
+    """Open the Parquet files of one split at `place`. Raises `no_index` if the place has no data."""
     table = ParquetTable(find_parquet(place, options, no_index), split, cache)
-    return ParquetOrigin(table, None if wanted is None else sorted(set(wanted), key=str))
+    return ParquetOrigin(table, _in_order(wanted))
 
 
 def parquet_splits(place: Location, options: Options, no_index: NotFoundError) -> dict[str, ParquetOrigin]:
-    """Each of its splits, with all columns."""
+    """Open each split of the Parquet files at `place`, with all columns."""
     found, cache = find_parquet(place, options, no_index), CacheFolder()
     try:
         return {"": ParquetOrigin(ParquetTable(found, None, cache), None)}

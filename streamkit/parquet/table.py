@@ -37,13 +37,13 @@ _MOST_SHARDS, _USUAL_SHARD = 8192, 64 * MB
 
 
 class ParquetTable:
-    """`chunks` are those of the `split`. Raises `NotFoundError` if there is no such split."""
+    """The Parquet files of one `split`, cut into `chunks`. Raises `NotFoundError` if there is none."""
 
     def __init__(
         self, splits: Mapping[str, Sequence[Document]], split: str | None, cache: CacheFolder
     ) -> None:
         # A split may also be named by a column, if the files name none.
-        name = "" if "" in splits else self._chosen(splits, split, next(iter(splits.values()))[0])
+        name = "" if "" in splits else self._split_named(splits, split, next(iter(splits.values()))[0])
         tables, self.cache = splits[name], cache
         self.store = tables[0].store
         self.files = {file.file.name: file for file in self._versioned(tables)}
@@ -55,22 +55,24 @@ class ParquetTable:
         self._fields: dict[str, dict[str, Any]] = {}
         self._divided_by = ""
         rows = self._chunks_of(tables, name)
-        if column := split_column(next(iter(self._columns.values()), ())):
+        column = split_column(next(iter(self._columns.values()), ()))
+        if column:
             list(threaded(lambda chunk: self.split_words(chunk, column), rows.chunks[name]))
-            rows.divide(reader := _SplitReader(self, ArrowValues(self.columns([column]))), self.store.url)
+            reader = _SplitReader(self, ArrowValues(self.columns([column])))
+            rows.divide(reader, self.store.url)
             self._divided_by = "" if column in reader.example else column
-            for skip in rows.broken[""][:1]:
-                raise DataError(skip.reason)
+            if rows.broken[""]:
+                raise DataError(rows.broken[""][0].reason)
         self.chunks = [
-            chunk for chunk in rows.chunks[self._chosen(rows.chunks, split, tables[0])] if chunk.rows
+            chunk for chunk in rows.chunks[self._split_named(rows.chunks, split, tables[0])] if chunk.rows
         ]
         self.splits = sorted(splits if name else rows.chunks)
         if not self.chunks:
             raise DataError(f"The Parquet files in {self.store.url} have no rows. Check the address.")
 
     @staticmethod
-    def _chosen(splits: Collection[str], split: str | None, example: Document) -> str:
-        """As on the Hub, files that name no split are for training."""
+    def _split_named(splits: Collection[str], split: str | None, example: Document) -> str:
+        """Which of `splits` was asked for. As on the Hub, files without one are for training."""
         if (split or "") in splits or ("" in splits and split == "train"):
             return "" if "" in splits else split or ""
         if "" in splits:
@@ -80,9 +82,10 @@ class ParquetTable:
         raise SplitNeeded(example.store.url, sorted(splits))
 
     def _versioned(self, tables: Sequence[Document]) -> list[ParquetFile]:
-        """With the versions that `stat` gives, which some stores list in another form, or not at all."""
+        """The files, with the versions that `stat` gives. Some stores list them in another form."""
         store, files = self.store, [table.file for table in tables]
-        if not (version := store.stat(files[0].name).version):
+        version = store.stat(files[0].name).version
+        if not version:
             return [
                 ParquetFile(store, f._replace(version=uuid.uuid4().int), self.cache, False) for f in files
             ]
@@ -99,8 +102,10 @@ class ParquetTable:
             outline = self._outlines[name]
             for number, (count, size) in enumerate(outline.groups):
                 add_group(runs, number, count, size, most)
-            if count := sum(run.rows for run in runs):
-                self._fields[name] = partition | (ranges := index_ranges(outline.schema, count))
+            count = sum(run.rows for run in runs)
+            if count:
+                ranges = index_ranges(outline.schema, count)
+                self._fields[name] = partition | ranges
                 self._columns[name] = self._own_columns(name, outline, ranges, partition)
                 rows.add(table, split, runs, self._fields[name])
         return rows
@@ -123,14 +128,16 @@ class ParquetTable:
         return [name for name in names if name != self._divided_by]
 
     def columns(self, names: Collection[str]) -> list[Column]:
-        """In types that hold every file's values. Raises `ConfigError` if the files disagree."""
+        """The columns `names`, in types that fit every file. Raises `ConfigError` if none do."""
         common, last, first = list[Column](), None, next(iter(self._columns))
         for file, own in self._columns.items():
             chosen = [column for name, column in own.items() if name in names]
             try:
-                if lacking := sorted(set(names) - own.keys()):
+                lacking = sorted(set(names) - own.keys())
+                if lacking:
                     raise ValueError(f"it lacks the column {lacking[0]!r}, which `columns` can leave out")
-                common, last = common if chosen == last else common_columns(common, chosen), chosen
+                if chosen != last:
+                    common, last = common_columns(common, chosen), chosen
             except ValueError as error:
                 other = (
                     first if file != first else next(f for f, o in self._columns.items() if lacking[0] in o)
@@ -139,7 +146,7 @@ class ParquetTable:
         return common
 
     def leaves(self, column: str) -> list[tuple[str, Leaf]]:
-        """Those of a column, or of a field in one, in all files."""
+        """Parquet's leaf columns within a column or a field, in all files, each with its path."""
         others = [name for name in self.names if name != column and lies_in(name, column)]  # named with a dot
         found = (pair for name in self._columns for pair in self._outlines[name].leaves.items())
         return [
@@ -155,7 +162,7 @@ class ParquetTable:
 
     @property
     def labels(self) -> Meaning:
-        """Whichever columns are read."""
+        """The label columns and their classes, whichever columns are read."""
         return labels_of(list(next(iter(self._columns.values())).values()))
 
     def sizes(self, columns: Collection[str]) -> np.ndarray:
@@ -186,6 +193,8 @@ class ParquetTable:
         return with_fields(batches, fields, chunk.first)
 
     def split_words(self, chunk: Chunk, column: str) -> list[str]:
+        """The split that each row of a chunk names in `column`."""
+
         def read() -> bytes:
             batches = self.batches(chunk, [column], self.fetch(chunk, [column]))
             return json.dumps([split_words(batch[column].to_pylist()) for batch in batches]).encode()
@@ -201,7 +210,7 @@ class SplitNeeded(NotFoundError):
     def __init__(self, url: str, splits: Sequence[str] = ()) -> None:
         example = "train" if "train" in splits else next(iter(splits), "")
         advice = f" holds the splits {', '.join(splits)}. Choose one, as in split={example!r}."
-        super().__init__(url + advice * bool(splits))
+        super().__init__(url + advice if splits else url)  # unpickling passes the whole message as `url`
         self.splits = splits
 
 

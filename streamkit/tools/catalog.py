@@ -32,6 +32,7 @@ def catalog(url: Location, rebuild: bool, local: Location | None, options: Optio
 
 
 def _existing(store: Store, index: Index, cache: CacheFolder) -> str | None:
+    """Where a sound catalog of the dataset is, in its store or in the cache. None if there is none."""
     if index.catalog:
         try:
             CatalogFile.fetch(store, index)
@@ -43,6 +44,7 @@ def _existing(store: Store, index: Index, cache: CacheFolder) -> str | None:
 
 
 def _build(store: Store, index: Index, cache: CacheFolder) -> str:
+    """Build the catalog, and return where it is: in the store, or in the cache if the store refuses."""
     transaction, origin = Transaction([store], "overwrite"), Origin([store], in_place=False)
     if transaction.current != index or origin.index != index:
         raise overtaken(store)
@@ -50,7 +52,7 @@ def _build(store: Store, index: Index, cache: CacheFolder) -> str:
     with progress_bar("Reading", index.all_shards) as bar:
         for number, found in enumerate(_scan(origin, cache)):
             rows.add(found)
-            bar.update(sum(layer.shards[number].stored.size for layer, _ in index.layers))
+            bar.update(index.stored_size(number))
     try:
         with transaction.lock() as lock:
             published = transaction.commit(index, rows, lock)

@@ -9,7 +9,9 @@ from PIL import Image, ImageDraw
 
 from streamkit.errors import DataError
 from streamkit.mds.codecs.arrays import is_tensor
-from streamkit.tools.summary import summary
+from streamkit.mds.kinds import Kind, columns_of_kind
+from streamkit.mds.meaning import Meaning
+from streamkit.tools.summary import class_name, summary
 
 _TILE, _GAP, _LINE, _WIDTH, _FONT = 224, 14, 16, 1000, 11
 _COLOURS = ("#ff3b30", "#34c759", "#0a84ff", "#ffd60a", "#ff2dd4", "#00e5e5", "#ff9500", "#bf5af2")
@@ -22,7 +24,7 @@ def _array(value: Any) -> np.ndarray | None:
 
 
 def _pixels(values: np.ndarray) -> Image.Image:
-    """Values that fill neither 0 to 1 nor 0 to 255, such as masks and normalised images, are stretched."""
+    """An RGB image of an array. Values that fill neither 0 to 1 nor 0 to 255 are stretched to fit."""
     fractional = values.dtype.kind == "f"
     values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
     low, high = float(values.min()), float(values.max())
@@ -34,6 +36,7 @@ def _pixels(values: np.ndarray) -> Image.Image:
 
 
 def _picture(value: Any) -> Image.Image | None:
+    """`value` as an RGB image, or None if it does not look like one."""
     if isinstance(value, Image.Image):
         try:
             grey = value.mode[0] in "LIF" and len(value.getbands()) == 1
@@ -62,41 +65,62 @@ def _write(
     draw.text(corner, text, colour, font_size=_FONT)
 
 
-def _tile(picture: Image.Image, sample: Mapping[str, Any], classes: Mapping[str, str]) -> Image.Image:
+def _corners(boxes: np.ndarray, form: str) -> np.ndarray:
+    """Boxes of any upright format as left, top, right and bottom."""
+    first, second = np.hsplit(np.nan_to_num(boxes.astype(float)), 2)
+    if form == "cxcywh":
+        first = first - second / 2
+    last = second if form == "xyxy" else first + second
+    return np.hstack([first, np.maximum(first, last)])
+
+
+def _tile(column: str, picture: Image.Image, sample: Mapping[str, Any], meaning: Meaning) -> Image.Image:
+    """The `picture` of a column at the sheet's size, with the boxes that lie on it."""
     scale = _TILE / max(picture.size)
     size = (max(1, round(picture.width * scale)), max(1, round(picture.height * scale)))
     tile = picture.resize(size, Image.Resampling.NEAREST if scale > 2 else Image.Resampling.LANCZOS)
-    boxes, labels = _array(sample.get("boxes")), _array(sample.get("labels"))
-    if boxes is None or boxes.shape[1:] != (4,):
-        return tile
     draw = ImageDraw.Draw(tile)
-    for place, (x, y, width, height) in enumerate((np.nan_to_num(boxes) * scale).tolist()):
-        label = int(labels[place]) if labels is not None and labels.shape == (len(boxes),) else None
-        colour = _COLOURS[(label or 0) % len(_COLOURS)]
-        draw.rectangle((x, y, x + max(width, 0), y + max(height, 0)), outline=colour, width=2)
-        if label is not None:
-            _write(draw, (x + 3, y + 1), summary(classes.get(str(label), label)), "black", colour)
+    label_column = next(iter(columns_of_kind(meaning.kinds, "label")), "labels")
+    labels = _array(sample.get(label_column))
+    is_photo = column in columns_of_kind(meaning.kinds, "photo")
+    for name, kind in _box_columns(meaning).items():
+        boxes = _array(sample.get(name))
+        lies_elsewhere = is_photo and kind.photo not in ("", column)
+        if lies_elsewhere or boxes is None or boxes.shape[1:] != (4,):
+            continue
+        for place, box in enumerate((_corners(boxes, kind.detail) * scale).tolist()):
+            label = int(labels[place]) if labels is not None and labels.shape == (len(boxes),) else None
+            colour = _COLOURS[(label or 0) % len(_COLOURS)]
+            draw.rectangle(box, outline=colour, width=2)
+            if label is not None:
+                text = class_name(meaning, label_column, label)
+                _write(draw, (box[0] + 3, box[1] + 1), text, "black", colour)
     return tile
 
 
-def _caption(split: str, sample: Mapping[str, Any], classes: Mapping[str, str]) -> str:
+def _box_columns(meaning: Meaning) -> dict[str, Kind]:
+    """The columns of boxes. One that is named `boxes` and has no kind is taken to be as in COCO."""
+    kinds = {"boxes": Kind("boxes", "xywh"), **meaning.kinds}
+    return {column: kind for column, kind in kinds.items() if kind.name == "boxes"}
+
+
+def _caption(split: str, sample: Mapping[str, Any], meaning: Meaning) -> str:
     words = [f"{split}: {summary(sample.get('key', ''))}" if split else summary(sample.get("key", ""))]
     for name, value in sample.items():
         if name != "key" and (isinstance(value, str | int | float) or getattr(value, "shape", None) == ()):
-            text = summary(value)
-            words.append(f"{name}={classes.get(text, text) if name == 'label' else text}")
+            words.append(f"{name}={class_name(meaning, name, value)}")
     return "  ".join(words).strip()
 
 
-def contact_sheet(
-    samples: Sequence[tuple[str, Mapping[str, Any]]], classes: Mapping[str, str]
-) -> Image.Image | None:
-    """`samples` come with their splits; `classes` names each label. None if nothing looks like an image."""
+def contact_sheet(samples: Sequence[tuple[str, Mapping[str, Any], Meaning]]) -> Image.Image | None:
+    """Draw samples, each given with its split and its columns' meaning. None if none has an image."""
     cells = []
-    for split, sample in samples:
-        pictures = {name: _picture(value) for name, value in sample.items() if name != "boxes"}
-        if tiles := {name: _tile(each, sample, classes) for name, each in pictures.items() if each}:
-            cells.append((tiles, _caption(split, sample, classes)))
+    for split, sample, meaning in samples:
+        boxes = _box_columns(meaning)
+        pictures = {name: _picture(value) for name, value in sample.items() if name not in boxes}
+        tiles = {name: _tile(name, picture, sample, meaning) for name, picture in pictures.items() if picture}
+        if tiles:
+            cells.append((tiles, _caption(split, sample, meaning)))
     if not cells:
         return None
     width = max(len(tiles) for tiles, _ in cells) * (_TILE + 2)

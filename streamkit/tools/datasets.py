@@ -1,25 +1,22 @@
 """What the tools share: what else lies beside a URL's datasets, and a progress bar."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Never
 
 from streamkit.errors import NotFoundError, StreamkitError
 from streamkit.mds.index import INDEX_NAME
-from streamkit.mds.shard import ShardInfo, is_own_name
+from streamkit.mds.shard import SHARD_NAME, ShardInfo, is_own_name
 from streamkit.mds.stored import Datasets, datasets_at
 from streamkit.progress import Bar
 from streamkit.stores import Location, Options, Store, open_store
 from streamkit.write.commit.journal import FOLDER
-from streamkit.write.commit.transaction import names_in
+from streamkit.write.commit.transaction import listed_files
 
 if TYPE_CHECKING:
     from streamkit.parquet.origin import ParquetOrigin
 
-_SHARD = re.compile(r"shard\..*\.mds(?:\.\w+)?")
 
-
-def _names_in(store: Store) -> set[str]:
+def _entries_of(store: Store) -> set[str]:
     try:
         return {entry.name for entry in store.entries(recursive=False)}
     except StreamkitError:  # HTTP, or a bucket that may be read but not listed
@@ -39,7 +36,7 @@ def readable_at(url: Location, options: Options) -> tuple[Datasets, Mapping[str,
 
 def passed_over(store: Store, datasets: Datasets) -> tuple[list[str], list[str]]:
     """Sentences on what else is at `store`: datasets without an index, and whole ones that are hidden."""
-    top = _names_in(store)
+    top = _entries_of(store)
     merged = (
         {shard.stored.name.partition("/")[0] for shard in datasets[""][1].shards} if "" in datasets else ()
     )
@@ -48,12 +45,12 @@ def passed_over(store: Store, datasets: Datasets) -> tuple[list[str], list[str]]
     for folder in ("", *folders):
         if folder in datasets or folder in merged:
             continue
-        names, url = _names_in(store.child(folder)) if folder else top, store.url_of(folder)
+        names, url = _entries_of(store.child(folder)) if folder else top, store.url_of(folder)
         if INDEX_NAME in names:
             hidden.append(f"{url} is a dataset apart from the one in {store.url}. Give its URL to reach it.")
         elif f"{FOLDER}/" in names:
             broken.append(f"{url} is an unfinished upload. Run it again, or `streamkit merge` after --part.")
-        elif any(map(_SHARD.fullmatch, names)):
+        elif any(map(SHARD_NAME.fullmatch, names)):
             broken.append(
                 f"{url} has shards but no {INDEX_NAME}, so they cannot be read. Upload it again, or "
                 "restore it with `streamkit mirror` from a sound copy."
@@ -64,8 +61,8 @@ def passed_over(store: Store, datasets: Datasets) -> tuple[list[str], list[str]]
 def unlisted(datasets: Datasets) -> Iterator[str]:
     """Sentences on shards that no version lists and no unfinished work accounts for."""
     for store, index in datasets.values():
-        names = _names_in(store)
-        stray = sorted(filter(is_own_name, names - names_in(index)))
+        names = _entries_of(store)
+        stray = sorted(filter(is_own_name, names - listed_files(index)))
         if stray and not any(name.startswith(".") and name.endswith("/") for name in names):
             yield (
                 f"{store.url} has {len(stray):,} shard(s) that no index lists, such as {stray[0]}. A writer "

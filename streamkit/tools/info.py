@@ -4,12 +4,12 @@ import json
 from itertools import chain
 from typing import Any
 
+from streamkit.mds.classes import by_number
 from streamkit.mds.index import Index
 from streamkit.mds.meaning import meaning_of
 from streamkit.stores import Location, Options, Store, open_store
 from streamkit.tools.datasets import passed_over, readable_at
 from streamkit.tools.statistics import catalog_facts, catalog_lines
-from streamkit.tools.summary import names_by_label
 from streamkit.units import format_size
 from streamkit.write.describe import column_lines, describe_columns
 
@@ -37,20 +37,22 @@ def info(url: Location, as_json: bool, options: Options) -> None:
             size += f" ({format_size(own['stored_bytes'])} with {', '.join(own['compression'])})"
         print(f"{own['url']}: {own['samples']:,} samples in {own['shards']:,} shard(s), {size}")
         print(*column_lines(index.joined.schema, index.joined.shapes), sep="\n")
-        if kinds := meaning_of(index).notes.get("kinds"):
+        meaning = meaning_of(index)
+        kinds = meaning.notes.get("kinds")
+        if kinds:
             print("  Kinds: " + ", ".join(map("=".join, kinds.items())))
-        classes = names_by_label(index.metadata.get("classes"))
-        if classes:
-            pairs = list(classes.items())
+        if meaning.classes:
+            pairs = list(by_number(meaning.classes).items())
             more = f", and {len(pairs) - 10:,} more" if len(pairs) > 10 else ""
             print("  Classes: " + ", ".join(f"{number} {label}" for number, label in pairs[:10]) + more)
         if index.versions:
             print(f"  Version: {index.version}")
         if index.added:
             print(f"  Added: {', '.join(index.added)}")
-        print(*catalog_lines(own["catalog"], classes), sep="\n")
-    for line in () if parquet else chain(*passed_over(store, datasets)):
-        print(line)
+        print(*catalog_lines(own["catalog"], meaning), sep="\n")
+    if not parquet:
+        for line in chain(*passed_over(store, datasets)):
+            print(line)
 
 
 def _facts(store: Store, index: Index) -> dict[str, Any]:

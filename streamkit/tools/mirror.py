@@ -36,7 +36,7 @@ def mirror(source: Location, dest: Location, overwrite: bool, options: Options) 
 
 
 def _copy_shard(source: Store, target: Store, lock: PublishLock, shard: ShardInfo) -> bool:
-    """Whether the shard had to be written."""
+    """Copy a shard unless `target` has a sound copy. Returns whether it was written."""
     there = None
     with suppress(NotFoundError, DataError):
         there = read_shard(target, shard)[0]
@@ -51,7 +51,7 @@ def _copy_shard(source: Store, target: Store, lock: PublishLock, shard: ShardInf
 
 
 def _copy_others(source: Store, versions: Sequence[Index], target: Store) -> None:
-    """The catalogs, the ledger and the earlier indexes of these `versions`. The first is the newest."""
+    """Copy the catalogs, the ledger and the earlier indexes of `versions`, whose first is the newest."""
     tables = {file.name: file for index in versions for file in (index.catalog, index.ledger) if file}
     for name, file in tables.items():
         try:
@@ -71,8 +71,9 @@ def _copy_datasets(source: Store, datasets: Datasets, dest: Store, overwrite: bo
     if source.url.rstrip("/") == dest.url.rstrip("/"):
         raise ConfigError(f"{source.url} is both the source and the mirror. Choose another place.")
     copies = {name: Transaction([dest.child(name)], "overwrite") for name in datasets}
-    for name, copy in () if overwrite else copies.items():
-        check_copy(copy, datasets[name][1])
+    if not overwrite:
+        for name, copy in copies.items():
+            check_copy(copy, datasets[name][1])
     mode: Mode = "overwrite" if overwrite else "create"
     versions = {
         name: [index, *earlier_versions(store, index).values()] for name, (store, index) in datasets.items()
@@ -94,9 +95,9 @@ def _copy_datasets(source: Store, datasets: Datasets, dest: Store, overwrite: bo
         files = {name: _index_file(store, index) for name, (store, index) in datasets.items()}
         if named_by_content:
             stack.enter_context(lock)
-        neighbour_notes(dest, datasets, shares, mode)  # its refusals again, now that the turn is ours
+        neighbour_notes(dest, datasets, shares, mode)  # its refusals again, now that the lock is held
         outdated = _outdated(datasets, copies)
-        # In our turn, since a publisher deletes every catalog but its own.
+        # Under the lock, since a publisher deletes every catalog but its own.
         for name, (store, _) in datasets.items():
             _copy_others(store, versions[name], copies[name].stores[0])
         for name in outdated:

@@ -61,7 +61,7 @@ class _Traffic(NamedTuple):
 
 
 class Forecast(NamedTuple):
-    """Bytes, but for the first three and the last.
+    """What a run needs. All are bytes, except `samples`, `shards`, `steps` and `requests`.
 
     Those of RAM, disk and download are for the busiest node.
     """
@@ -92,7 +92,7 @@ def forecast(
     samples: int | None = None,
     shuffle: bool = True,
 ) -> Forecast:
-    """For a run through a cache. With `samples`, as if the dataset had so many of its kind."""
+    """Work out what a run through a cache needs. With `samples`, as if the dataset had that many."""
     for name, value in {"batch size": batch_size, "ranks": ranks, "nodes": nodes, "window": window}.items():
         whole_number(value, name, 1)
     if ranks % nodes:
@@ -175,7 +175,9 @@ def _traffic(node: Sequence[BatchPlan], shards: Sequence[_StoredShard]) -> _Traf
 
 
 def _weight(dataset: StreamingDataset) -> float:
-    if (known := BatchProcessor(dataset.data_description.processor).workload.sample_bytes) is not None:
+    """The bytes that a decoded sample takes in RAM."""
+    known = BatchProcessor(dataset.data_description.processor).workload.sample_bytes
+    if known is not None:
         return known
     return float(np.mean([weigh(sample) for sample in dataset[:_SAMPLES_WEIGHED]]))
 

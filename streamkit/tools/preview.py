@@ -15,12 +15,13 @@ from streamkit.media.errors import ImageError
 from streamkit.stores import Location, Options, Store
 from streamkit.tools.contact_sheet import contact_sheet
 from streamkit.tools.datasets import readable_at
-from streamkit.tools.summary import names_by_label, summary
+from streamkit.tools.summary import summary
 
 
 def preview(url: Location, count: int, png: Path | None, options: Options) -> None:
     """Print the first `count` samples of each split at `url`, and draw their images into `png`."""
-    shown, (datasets, parquet) = [], readable_at(url, options)
+    datasets, parquet = readable_at(url, options)
+    shown = []
     for split, (store, index) in datasets.items():
         read = parquet[split].samples if parquet else partial(stored_samples, store, index.layers)
         samples = list(_first_samples(store, index, read, count))
@@ -30,9 +31,10 @@ def preview(url: Location, count: int, png: Path | None, options: Options) -> No
             "",
             sep="\n",
         )
-        shown += [(split, sample) for sample in samples]
+        meaning = meaning_of(index)
+        shown += [(split, sample, meaning) for sample in samples]
     if png:
-        sheet = contact_sheet(shown, names_by_label(index.metadata.get("classes")))
+        sheet = contact_sheet(shown)
         if sheet is None:
             raise ConfigError("No column holds images, or arrays shaped like them. Leave out --png.")
         sheet.save(png, "PNG")
@@ -43,7 +45,7 @@ def _first_samples(
     store: Store, index: Index, read: Callable[[int], Iterator[Any]], count: int
 ) -> Iterator[dict[str, Any]]:
     """Samples as flat dicts by column. Pickles are never opened."""
-    types = {field.name: field.type for field in index.joined.schema.root.walk() if field.type}
+    types = index.joined.schema.root.column_types()
     safe = [name for name, kind in types.items() if kind.encoding != "pkl"]
     decoder = Decoder(index.joined.schema, safe, kinds=meaning_of(index).kinds)
     for number, shard in enumerate(index.shards):

@@ -13,8 +13,10 @@ from streamkit.cache.provider import Origin
 from streamkit.catalog.file import CatalogFile
 from streamkit.errors import DataError, NotFoundError
 from streamkit.mds.index import Index, no_catalog
+from streamkit.mds.kinds import LABEL
+from streamkit.mds.meaning import Meaning
 from streamkit.stores import Store
-from streamkit.tools.summary import summary
+from streamkit.tools.summary import class_name, summary
 
 _MOST_COUNTED, _MOST_SHOWN = 1000, 10
 
@@ -26,7 +28,8 @@ def catalog_facts(store: Store, index: Index) -> dict[str, Any]:
             return _facts(CatalogFile.fetch(store, index), store.url_of(index.catalog.name), index)
         except (DataError, NotFoundError) as error:
             return {"problem": str(error)}
-    if keeps_catalogs(cache := CacheFolder()):
+    cache = CacheFolder()
+    if keeps_catalogs(cache):
         with open_kept_catalog(Origin([store], in_place=False), cache) as kept:
             if kept:
                 return _facts(CatalogFile(kept, index, kept.name), kept.name, index)
@@ -41,7 +44,7 @@ def _facts(catalog: CatalogFile, url: str, index: Index) -> dict[str, Any]:
 
 
 def _column_facts(values: pa.ChunkedArray, stored: bool) -> dict[str, Any]:
-    """Only a column that the samples have can hold classes, unlike the sizes that the catalog adds."""
+    """A column's gaps and range; and its counts, if it is `stored` and so may hold classes."""
     facts: dict[str, Any] = {"missing": values.null_count}
     if values.null_count == len(values):
         return facts
@@ -56,26 +59,26 @@ def _column_facts(values: pa.ChunkedArray, stored: bool) -> dict[str, Any]:
     return facts
 
 
-def catalog_lines(facts: Mapping[str, Any], names: Mapping[str, Any]) -> Iterator[str]:
+def catalog_lines(facts: Mapping[str, Any], meaning: Meaning) -> Iterator[str]:
+    """The lines that `info` prints for `catalog_facts`."""
     if "problem" in facts:
         yield f"  {facts['problem']}"
         return
     yield "  In the catalog:" if facts["columns"] else "  The catalog has no columns but the key."
     width = max(map(len, facts["columns"]), default=0)
     for name, column in facts["columns"].items():
-        yield f"    {name:<{width}}  {'; '.join(_phrases(column, names if name == 'label' else {}))}"
+        yield f"    {name:<{width}}  {'; '.join(_phrases(name, column, meaning))}"
 
 
-def _phrases(column: Mapping[str, Any], names: Mapping[str, Any]) -> Iterator[str]:
+def _phrases(name: str, column: Mapping[str, Any], meaning: Meaning) -> Iterator[str]:
+    has_classes = meaning.classes and meaning.kinds.get(name) == LABEL
     counts = column.get("counts", ())
     most = max((count for _, count in counts), default=0)
     many = len(counts) > _MOST_SHOWN and most > 1
     # Values that never repeat are ids or measurements.
-    if counts and (names or (most > 1 and not many)):
+    if counts and (has_classes or (most > 1 and not many)):
         more = f", and {len(counts) - _MOST_SHOWN:,} more" if len(counts) > _MOST_SHOWN else ""
-        shown = (
-            f"{summary(names.get(str(value), value))} ({count:,})" for value, count in counts[:_MOST_SHOWN]
-        )
+        shown = (f"{class_name(meaning, name, value)} ({count:,})" for value, count in counts[:_MOST_SHOWN])
         yield ", ".join(shown) + more
     elif "min" in column:
         yield " to ".join(dict.fromkeys([summary(column["min"]), summary(column["max"])]))

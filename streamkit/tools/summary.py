@@ -4,6 +4,10 @@ from typing import Any
 
 from PIL import Image
 
+from streamkit.mds.classes import by_number
+from streamkit.mds.kinds import LABEL
+from streamkit.mds.meaning import Meaning
+
 _WIDEST = 36
 
 
@@ -23,7 +27,8 @@ def summary(value: Any) -> str:
     return text if len(text) <= _WIDEST else text[: _WIDEST - 3] + "..."
 
 
-def names_by_label(classes: Any) -> dict[str, Any]:
-    """A dataset's `classes`, which are a list, a dict or None, by each label as text."""
-    pairs = classes.items() if isinstance(classes, dict) else enumerate(classes or ())
-    return {str(label): name for label, name in pairs}
+def class_name(meaning: Meaning, column: str, value: Any) -> str:
+    """A `summary` of `value`, or of its class's name if `column` holds labels."""
+    text = summary(value)
+    names = by_number(meaning.classes) if meaning.kinds.get(column) == LABEL else {}
+    return next((summary(name) for number, name in names.items() if str(number) == text), text)

@@ -27,9 +27,11 @@ def verify(url: Location, options: Options) -> bool:
     shards = [shard for _, index in datasets.values() for shard in index.all_shards]
     with progress_bar("Verifying", shards) as bar:
         checks = [_Check(*dataset).run(bar.update) for dataset in datasets.values()]
-    for line in (others := [line for check in checks for line in check.other_faults]):
+    others = [line for check in checks for line in check.other_faults]
+    bad = [line for check in checks for line in check.bad_shards]
+    for line in others:
         print(line)
-    if bad := [line for check in checks for line in check.bad_shards]:
+    if bad:
         print(*bad, f"{len(bad):,} of {len(shards):,} shard(s) are bad.", sep="\n")
     elif broken:
         print(
@@ -39,7 +41,8 @@ def verify(url: Location, options: Options) -> bool:
         return False
     samples = sum(index.samples for _, index in datasets.values())
     print(f"All {len(shards):,} shard(s) are sound, with {samples:,} samples.")
-    if unhashed := sum(not shard.stored.hashes for shard in shards):
+    unhashed = sum(not shard.stored.hashes for shard in shards)
+    if unhashed:
         print(f"{unhashed:,} of them have no hash, so only their size and the store's checksum were checked.")
     return not others
 
@@ -53,20 +56,20 @@ class _Check:
         self.other_faults: list[str] = []
 
     def run(self, advance: Callable[[int], object]) -> "_Check":
-        index, untrue = self._index, dict[str, None]()
+        index, differing = self._index, dict[str, None]()
         results = threaded(self._read, range(len(index.shards)), shards_at_once(index.all_shards))
         for number, ((faults, rows), listed) in enumerate(zip(results, self._listed(), strict=False)):
-            advance(sum(layer.shards[number].stored.size for layer, _ in index.layers))
+            advance(index.stored_size(number))
             self.bad_shards += faults
             if rows is not None and listed is not None:
-                untrue |= dict.fromkeys(
+                differing |= dict.fromkeys(
                     name
                     for name in listed.column_names
                     if not (_agrees(listed, rows, name) or _has_stored_sizes(listed, rows, name))
                 )
-        if untrue:
+        if differing:
             self.other_faults.append(
-                f"The catalog of {self._store.url} differs from the shards in {', '.join(untrue)}. "
+                f"The catalog of {self._store.url} differs from the shards in {', '.join(differing)}. "
                 f"Run `streamkit catalog {self._store.url} --rebuild`."
             )
         try:
@@ -76,7 +79,7 @@ class _Check:
         return self
 
     def _check_history(self) -> None:
-        """The files that only earlier versions use, and the ledger."""
+        """Check the ledger, and the files that only earlier versions use."""
         store, own = self._store, {file.name for file in self._index.files}
         earlier = earlier_versions(store, self._index).values()
         shards = {s.stored.name: s for index in earlier for s in index.all_shards if s.stored.name not in own}
@@ -86,8 +89,10 @@ class _Check:
             read_catalog_file(store, file)
 
     def _listed(self) -> Iterator[pa.Table | None]:
+        """The catalog's rows for each shard; and None for ever, once the catalog has failed or ended."""
         try:
-            yield from CatalogFile.fetch(self._store, self._index).by_shard() if self._index.catalog else ()
+            if self._index.catalog:
+                yield from CatalogFile.fetch(self._store, self._index).by_shard()
         except (DataError, NotFoundError) as error:
             self.other_faults.append(str(error))
         yield from repeat(None)
@@ -119,6 +124,7 @@ def _has_stored_sizes(listed: pa.Table, found: pa.Table, name: str) -> bool:
 
 
 def _agrees(listed: pa.Table, found: pa.Table, name: str) -> bool:
+    """Whether the catalog's column `name` has the values that were `found` in the shard."""
     ours = listed[name]
     if name not in found.column_names:
         return bool(ours.null_count == len(ours))

@@ -1,28 +1,60 @@
 """`add_columns`: a job for each shard writes the new columns' files, and one new index lists them all."""
 
+import json
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from contextlib import suppress
 from typing import Any
 
-from streamkit.errors import ConfigError
-from streamkit.mds.classes import parse_classes
+from streamkit.errors import ConfigError, NotFoundError
 from streamkit.mds.decoder import ImageForms
-from streamkit.mds.kinds import parse_kinds
+from streamkit.mds.index import Index
 from streamkit.mds.meaning import Meaning
-from streamkit.mds.stored import datasets_at
+from streamkit.mds.stored import Datasets, datasets_at
 from streamkit.progress import say
 from streamkit.reachable import code_of
 from streamkit.sources.objects.sequences import generators_kept
-from streamkit.stores import Location, Options, open_store
+from streamkit.stores import Location, Options, Store, open_store
 from streamkit.units import whole_number
-from streamkit.write.columns.earlier import EarlierIndexes
 from streamkit.write.columns.jobs import ColumnRunner, SplitColumns
 from streamkit.write.columns.values import ComputedValues, TableValues, Values
 from streamkit.write.commit.journal import fingerprint
 from streamkit.write.commit.lock import PublishLock
 from streamkit.write.commit.transaction import Transaction
 from streamkit.write.plan.workforce import Workforce, default_workers
+
+
+class EarlierIndexes:
+    """Keeps the indexes that a replacing function read, until all of its results are published.
+
+    A run that was killed after publishing can then be repeated without the function seeing its own results.
+    The replaced files stay in the store, so the earlier index is all that it takes to read them.
+    """
+
+    def __init__(self, store: Store, call: str) -> None:
+        self._store, self._name = store, f".replacing.{call}.json"
+
+    def restore(self, datasets: Datasets) -> Datasets:
+        """Each split as it was before the killed run, unless anything else has changed it since."""
+        restored = dict(datasets)
+        with suppress(NotFoundError, ValueError), self._store.looking_for(self._name):
+            saved = json.loads(self._store.read(self._name))
+            for split, (store, index) in datasets.items():
+                if earlier := saved.get(_state_key(split, index)):
+                    restored[split] = store, Index.parse(earlier.encode(), store.url)
+        return restored
+
+    def save(self, changes: Mapping[str, tuple[Index, Index]]) -> None:
+        """`changes` has each split's index before the run, and the one that is about to be published."""
+        saved = {_state_key(split, new): old.to_bytes().decode() for split, (old, new) in changes.items()}
+        self._store.write(self._name, json.dumps(saved).encode())
+
+    def delete(self) -> None:
+        self._store.delete(self._name)
+
+
+def _state_key(split: str, index: Index) -> str:
+    return fingerprint(split, [shard.raw.name for shard in index.all_shards])
 
 
 def add_columns(
@@ -71,7 +103,7 @@ def add_columns(
     """
     workers = None if workers is None else whole_number(workers, "workers")
     batch_size = None if batch_size is None else whole_number(batch_size, "batch_size", 1)
-    asked = Meaning(parse_kinds(kinds), parse_classes(classes))
+    asked = Meaning.parse(kinds, classes)
     root = open_store(url, storage_options).child(split)
     earlier = None
     datasets = datasets_at(root)
@@ -106,7 +138,9 @@ def add_columns(
         )
     _publish(splits, earlier)
     names = ", ".join(runner.names)
-    for each in splits if progress else ():
+    if not progress:
+        return
+    for each in splits:
         if each.finished:
             say(f"Nothing to do: {each.store.url} has {names} already.")
         elif each.fills:
@@ -124,24 +158,20 @@ def _run(runner: ColumnRunner, splits: Sequence[SplitColumns], workforce: Workfo
     by_name = {each.name: each for each in splits}
     tasks = [task for each in splits for task in each.pending()]
     total = sum(by_name[task.split].index.shards[task.number].samples for task in tasks)
-    with (
-        workforce.bar("Adding columns", total) as bar,
-        closing(workforce.run(runner, tasks, len(tasks))) as results,
-    ):
-        for job in results:
-            by_name[job.split].receipts[job.name] = job.receipt
-            bar.update(job.samples)
+    for job in workforce.run("Adding columns", runner, tasks, len(tasks), total):
+        by_name[job.split].receipts[job.name] = job.receipt
 
 
 def _publish(splits: Sequence[SplitColumns], earlier: EarlierIndexes | None) -> None:
-    """All splits in one turn, and none if a rival has changed the samples of any."""
+    """Publish all splits under one lock, or none if another writer has changed the samples of any."""
     with PublishLock([each.store for each in splits]) as lock:
         transactions = {each: Transaction([each.store], "append") for each in splits}
         indexes = {each: each.new_index(own.current) for each, own in transactions.items()}
         if earlier:
             earlier.save({each.name: (each.index, new) for each, new in indexes.items()})
         for each, index in indexes.items():
-            if (current := transactions[each].current) and index != current:
+            current = transactions[each].current
+            if current and index != current:
                 index, catalog, ledger = each.revision(current, index)
                 index = transactions[each].commit(index, catalog, lock, each.change, ledger)
             each.clear(index, lock)

@@ -7,9 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, get_args
 
 from streamkit.errors import ConfigError, SampleError
-from streamkit.mds.classes import parse_classes
 from streamkit.mds.compression import check_compression
-from streamkit.mds.kinds import parse_kinds
 from streamkit.mds.meaning import Meaning
 from streamkit.sources.detect import detect
 from streamkit.sources.files.open_files import close_open_files
@@ -18,7 +16,7 @@ from streamkit.sources.request import SourceRequest
 from streamkit.stores import Location, Options, open_store
 from streamkit.units import whole_number
 from streamkit.write.commit.transaction import Mode, OnConflict, check_mode
-from streamkit.write.encode.casts import KINDS
+from streamkit.write.encode.casts import CAST_TYPES
 from streamkit.write.encode.resize import parse_resize
 from streamkit.write.encode.transform import Transform
 from streamkit.write.plan.splits import parse_shares
@@ -112,8 +110,9 @@ def convert(
         raise ConfigError(f"cast={cast!r} is not understood. Give a dict, as in {{'x': 'float16'}}.")
     cast = {str(column): kind for column, kind in (cast or {}).items()}  # a tuple's columns are numbers
     shares, share = parse_shares(split), _parse_part(part)
-    if wrong := [kind for kind in cast.values() if kind not in KINDS]:
-        raise ConfigError(f"Cannot cast to {wrong[0]!r}. Choose from {', '.join(KINDS)}.")
+    wrong = [kind for kind in cast.values() if kind not in CAST_TYPES]
+    if wrong:
+        raise ConfigError(f"Cannot cast to {wrong[0]!r}. Choose from {', '.join(CAST_TYPES)}.")
     if on_error not in ("raise", "skip"):
         raise ConfigError(f"on_error={on_error!r} is not known. Use 'raise' or 'skip'.")
     check_mode(mode)
@@ -134,14 +133,15 @@ def convert(
         "shard_size": None if shard_size is None else check_size_limit(shard_size, "shard_size"),
         "cast": cast,
     }
-    if rules := parse_resize(resize):  # only then, since the options are part of an upload's identity
+    rules = parse_resize(resize)
+    if rules:  # only then, since the options are part of an upload's identity
         options["resize"] = {column: str(rule) for column, rule in rules.items()}
     if batch_size is not None:
         options["batch_size"] = batch_size = whole_number(batch_size, "batch_size", 1)
     if encoding is not None:
         options["encoding"] = _known_encoding(encoding)
     _check_layout(columns, {"coco": coco, "table": table})
-    options |= Meaning(parse_kinds(kinds), parse_classes(classes)).notes
+    options |= Meaning.parse(kinds, classes).notes
     roots = [open_store(place, storage_options) for place in (dest, *as_list(mirrors))]
     raw = [column for column, kind in cast.items() if kind == "bytes"]
     request = SourceRequest(
@@ -219,6 +219,7 @@ def _column_names(optional: Any) -> list[str]:
 
 
 def _parse_part(part: str | None) -> tuple[int, int]:
+    """The number, from 0, and the count of the parts in "I/N"."""
     if part is None:
         return 0, 1
     match = re.fullmatch(r"(\d+)/([1-9]\d*)", str(part))

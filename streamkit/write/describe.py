@@ -6,6 +6,7 @@ from streamkit.mds.schema import Schema, Shapes
 
 
 def describe_columns(schema: Schema, shapes: Shapes | None) -> dict[str, dict[str, Any]]:
+    """Each column's type, encoding and shape, as `info --json` prints them."""
     columns = {}
     for field in schema.root.walk():
         if field.type:
@@ -18,6 +19,7 @@ def describe_columns(schema: Schema, shapes: Shapes | None) -> dict[str, dict[st
 
 
 def column_lines(schema: Schema, shapes: Shapes | None) -> list[str]:
+    """A line for each column, with its name, type and shape."""
     columns = describe_columns(schema, shapes)
     width, lines = max(map(len, columns)), []
     for name, column in columns.items():

@@ -8,9 +8,8 @@ from typing import Any
 
 from streamkit.errors import ConfigError, DataError, NotFoundError, StreamkitWarning
 from streamkit.mds.index import INDEX_NAME, Index
-from streamkit.mds.kinds import Kind
 from streamkit.mds.meaning import meaning_of
-from streamkit.mds.schema import Schema, Shapes, merge_shapes
+from streamkit.mds.schema import Shapes, merge_shapes
 from streamkit.mds.shard import FileInfo, ShardInfo
 from streamkit.sources.files.names import is_junk, natural, split_in
 from streamkit.stores import Location, Options, Store, open_store
@@ -111,9 +110,10 @@ def merge_and_report(dest: Location, mirrors: Sequence[Location], options: Optio
 
 
 def _merge_folder(root: Store, mirrors: Sequence[Store]) -> dict[str, Index]:
-    """What was published, by URL. Nothing, if the folder's datasets are finished as they are."""
+    """Publish the uploads in `root`, or merge its datasets. Returns the new indexes by URL."""
     names = sorted((entry.name for entry in root.entries()), key=natural)
-    if plans := _unfinished_uploads(root, names):
+    plans = _unfinished_uploads(root, names)
+    if plans:
         roots = [root, *mirrors]
         uploads = [_completed(name, roots, plan) for name, plan in plans.items()]
         urls = [upload.transaction.stores[0].url for upload in uploads]
@@ -129,7 +129,9 @@ def _merge_folder(root: Store, mirrors: Sequence[Store]) -> dict[str, Index]:
         return {}
     sides = {(index and index.metadata.get("split")) or split_in(f): f for f, index in indexes.items()}
     named = [folder for side, folder in sides.items() if side]
-    if splits := splits or (named if len(named) > 1 else []):
+    if not splits and len(named) > 1:
+        splits = named
+    if splits:
         raise ConfigError(
             f"{root.url} holds the split {splits[0]}, and a merge would pour held-out samples in with the "
             "others. Merge within one split's folder, or list the datasets: merge_index([index, ...], out)."
@@ -147,13 +149,12 @@ def _unfinished_uploads(root: Store, names: Sequence[str]) -> dict[str, UploadPl
             raise DataError(f"The plan of the upload to {store.url} is damaged. Run any of its parts again.")
         if plan is None:
             raise overtaken(store)
-        if plan.in_parts or not plan.lost:
+        if plan.in_parts or not plan.superseded:
             plans[folder] = plan
     # Beside parts that wait, any other journal is that of an upload which is running, or has failed.
-    plans = {folder: plan for folder, plan in plans.items() if plan.in_parts and not plan.lost} or plans
-    if "" in plans and (
-        splits := [name for name, plan in plans.items() if plan.metadata.get("split") == name]
-    ):
+    plans = {folder: plan for folder, plan in plans.items() if plan.in_parts and not plan.superseded} or plans
+    splits = [name for name, plan in plans.items() if plan.metadata.get("split") == name]
+    if "" in plans and splits:
         raise ConfigError(
             f"{root.url} has an unfinished upload without splits, which would hide another to "
             f"{', '.join(splits)}. Delete the {FOLDER} folders of the one that you do not want."
@@ -162,19 +163,20 @@ def _unfinished_uploads(root: Store, names: Sequence[str]) -> dict[str, UploadPl
 
 
 def _completed(name: str, roots: Sequence[Store], plan: UploadPlan) -> CompletedUpload:
+    """The upload in the folder `name`, ready to publish. Raises if some of its jobs remain."""
     stores = [root.child(name) for root in roots]
     journal, url = Journal(stores), stores[0].url
     if plan.mirrors != len(stores) - 1:
         raise ConfigError(f"The upload to {url} has {plan.mirrors} mirror(s). Give each with --mirror.")
-    receipts = journal.still_stored(journal.load_receipts())
-    if missing := [number for number, job in enumerate(plan.jobs) if job not in receipts]:
+    receipts = journal.still_stored(journal.load_receipts(), plan.jobs)
+    missing = [number for number, job in enumerate(plan.jobs) if job not in receipts]
+    if missing:
         rule = "job J belongs to part J mod N" if plan.starts else "each part has an equal stretch of them"
         raise ConfigError(
             f"The upload to {url} is not finished: {len(missing):,} of its {len(plan.jobs):,} jobs "
             f"remain ({', '.join(map(str, missing[:8]))}; {rule}). "
             "Run the parts that did not finish, or the same upload without --part."
         )
-    receipts = {job: receipts[job] for job in plan.jobs}
     return CompletedUpload(name, Transaction(stores, plan.mode), plan, receipts)
 
 
@@ -186,6 +188,7 @@ def _moved(shard: ShardInfo, folder: str) -> ShardInfo:
 
 
 def _join(stores: Sequence[Store], folders: Sequence[str]) -> Index:
+    """Publish one index over the datasets in `folders`."""
     # The lock comes first, so that an upload of several splits is seen whole or not at all.
     with PublishLock(stores) as lock:
         transaction = Transaction(stores, "overwrite")
@@ -221,21 +224,17 @@ def _parts(transaction: Transaction, folders: Sequence[str]) -> dict[str, Index]
     """The datasets in `folders`, if they can be merged."""
     root = transaction.stores[0]
     for store in transaction.stores:
-        if old := current_index(store):
+        old = current_index(store)
+        if old:
             check_merge(store, old)
     indexes = threaded(lambda folder: read_unless_empty(root.child(folder)), folders)
     parts = {folder: index for folder, index in zip(folders, indexes, strict=True) if index}
     if not parts:
         raise ConfigError(f"The datasets in {root.url} are all empty, so there is nothing to merge.")
     first_folder, first = next(iter(parts.items()))
+    expected = _traits(first)
     for folder, index in parts.items():
-        columns = index.schema.names, index.schema.types
-        differences = ["columns"] if columns != (first.schema.names, first.schema.types) else []
-        differences += [
-            name for name in _SHARED_NOTES if index.metadata.get(name) != first.metadata.get(name)
-        ]
-        differences += ["formats of boxes"] * (_box_kinds(index) != _box_kinds(first))
-        differences += ["added columns"] * (_added_types(index) != _added_types(first))
+        differences = [name for name, trait in _traits(index).items() if trait != expected[name]]
         if differences:
             raise ConfigError(
                 f"{root.url_of(folder)} and {root.url_of(first_folder)} have different {differences[0]}; "
@@ -244,16 +243,18 @@ def _parts(transaction: Transaction, folders: Sequence[str]) -> dict[str, Index]
     return parts
 
 
-def _box_kinds(index: Index) -> list[Kind]:
-    return [kind for kind in meaning_of(index).kinds.values() if kind.name == "boxes"]
-
-
-def _added_types(index: Index) -> dict[str, Schema]:
-    return {name: column.schema for name, column in index.added.items()}
+def _traits(index: Index) -> dict[str, object]:
+    """What all datasets of a merge must have in common, by the name that a message gives it."""
+    return {
+        "columns": (index.schema.names, index.schema.types),
+        **{name: index.metadata.get(name) for name in _SHARED_NOTES},
+        "formats of boxes": [kind for kind in meaning_of(index).kinds.values() if kind.name == "boxes"],
+        "added columns": {name: column.schema for name, column in index.added.items()},
+    }
 
 
 def _chained(parts: Mapping[str, Index]) -> Index:
-    """The shards of `parts`, one folder after another."""
+    """One index with the shards of `parts`, a folder after another."""
     first, shapes = next(iter(parts.values())), Shapes()
     for index in parts.values():
         merge_shapes(shapes, index.shapes or {})

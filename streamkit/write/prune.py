@@ -13,6 +13,7 @@ from streamkit.catalog.keys import hash_texts
 from streamkit.catalog.ledger import Ledger
 from streamkit.errors import ConfigError, StoreError
 from streamkit.mds.index import CATALOG_NAME, INDEX_NAME, Index, no_catalog, read_version
+from streamkit.mds.shard import SHARD_NAME
 from streamkit.mds.stored import datasets_at
 from streamkit.mds.versions import EARLIER_INDEX_NAME
 from streamkit.progress import say
@@ -20,12 +21,11 @@ from streamkit.sources.files.listing import REPORT_NAME
 from streamkit.stores import Location, Options, Store, open_store
 from streamkit.threads import threaded
 from streamkit.units import format_size, whole_number
-from streamkit.write.commit.journal import FOLDER, LEFTOVER, Journal, version_of
+from streamkit.write.commit.journal import FOLDER, LEFTOVER, Journal, dataset_fingerprint
 from streamkit.write.commit.lock import PublishLock
 from streamkit.write.commit.permission import check_not_merged
-from streamkit.write.commit.transaction import Transaction, names_in, overtaken
+from streamkit.write.commit.transaction import Transaction, listed_files, overtaken
 
-_SHARD = re.compile(r"shard\..*\.mds(?:\.\w+)?")
 _JOURNAL = re.compile(r"\.(upload|edit|columns\.[0-9a-f]{16})/.*|\.replacing\..*\.json")
 
 
@@ -62,7 +62,7 @@ def prune(
             if index != transaction.current or ledger:
                 index = transaction.commit(index, None, lock, ledger=ledger)
             erased = erase(
-                store, {name: size for name, size in unused.items() if name not in names_in(index)}, lock
+                store, {name: size for name, size in unused.items() if name not in listed_files(index)}, lock
             )
             _forget_skipped(store, index)
         if progress:
@@ -76,7 +76,7 @@ def _pruned(store: Store, index: Index, keep: int) -> tuple[Index, Ledger | None
     for number, version in enumerate(index.versions, 1):
         if version.file and number >= oldest:
             earlier = replace(read_version(store, index, number), ledger=None)
-            retired |= {version.file, *names_in(earlier)}
+            retired |= {version.file, *listed_files(earlier)}
         versions.append(version if number >= oldest else version._replace(file=""))
     retired -= {shard.stored.name for shard in index.all_shards}
     pruned = replace(index, versions=tuple(versions), retired=tuple(sorted(retired)))
@@ -90,29 +90,29 @@ def _pruned(store: Store, index: Index, keep: int) -> tuple[Index, Ledger | None
 
 
 def _forget_skipped(store: Store, index: Index) -> None:
-    """A sample that was skipped at first, and is deleted now, must not stay named in the report."""
+    """Remove deleted samples from the list of skipped ones, where their keys would survive."""
     if index.ledger and store.exists(REPORT_NAME):
         lines = store.read(REPORT_NAME).splitlines(keepends=True)
         keys = hash_texts(json.loads(line)["key"] for line in lines)
-        if (is_deleted := np.isin(keys, Ledger.fetch(store, index).deleted_values("key"))).any():
+        is_deleted = np.isin(keys, Ledger.fetch(store, index).deleted_values("key"))
+        if is_deleted.any():
             store.write(REPORT_NAME, b"".join(compress(lines, ~is_deleted)))
 
 
 def _unused(store: Store, current: Index, pruned: Index) -> dict[str, int]:
     """The sizes of our files that `pruned` does not list, with those that killed writers left."""
-    sizes, used = (
-        {entry.name: entry.size for entry in store.entries()},
-        names_in(replace(pruned, ledger=None)),
-    )
+    sizes = {entry.name: entry.size for entry in store.entries()}
+    used = listed_files(replace(pruned, ledger=None))
     # An upload that began after the last change may be running, and brings nothing that was deleted since.
     journal = Journal([store])
-    if (plan := journal.load_plan()) and not plan.lost and plan.planned_on == version_of(current):
+    plan = journal.load_plan()
+    if plan and not plan.superseded and plan.planned_on == dataset_fingerprint(current):
         used |= {
             shard.stored.name for receipt in journal.load_receipts().values() for shard in receipt.shards
         }
         used |= {name for name in sizes if name.startswith(f"{FOLDER}/")}
-    folders = {name.rpartition("/")[0] for name in names_in(current)}
-    for folder in sorted({name.rpartition("/")[0] for name in names_in(current) - used} - {""}):
+    folders = {name.rpartition("/")[0] for name in listed_files(current)}
+    for folder in sorted({name.rpartition("/")[0] for name in listed_files(current) - used} - {""}):
         if f"{folder}/{INDEX_NAME}" in sizes:
             raise ConfigError(
                 f"{store.url} was merged from {folder}, which is a dataset too, and still needs the files "
@@ -130,12 +130,12 @@ def _is_ours(name: str, folders: set[str], there: dict[str, int]) -> bool:
     folder, _, base = name.rpartition("/")
     is_in_dataset = folder in folders and not (folder and f"{folder}/{INDEX_NAME}" in there)
     return is_in_dataset and any(
-        kind.fullmatch(base) for kind in (_SHARD, CATALOG_NAME, EARLIER_INDEX_NAME, LEFTOVER)
+        kind.fullmatch(base) for kind in (SHARD_NAME, CATALOG_NAME, EARLIER_INDEX_NAME, LEFTOVER)
     )
 
 
 def erase(store: Store, sizes: dict[str, int], lock: PublishLock) -> int:
-    """Delete these files, and the folders that this empties. Gives their size."""
+    """Delete these files and the folders that this empties, and return the files' size."""
 
     def delete(name: str) -> None:
         if not lock.held(store):
@@ -145,7 +145,8 @@ def erase(store: Store, sizes: dict[str, int], lock: PublishLock) -> int:
         store.delete(name)
 
     list(threaded(delete, sizes))
-    for folder in {name.rpartition("/")[0] for name in sizes} - {""} if store.folder else ():
-        with suppress(OSError):
-            (store.folder / folder).rmdir()  # type: ignore[operator]
+    if store.folder:
+        for folder in {name.rpartition("/")[0] for name in sizes} - {""}:
+            with suppress(OSError):
+                (store.folder / folder).rmdir()
     return sum(sizes.values())

@@ -13,9 +13,9 @@ from streamkit.mds.stored import Datasets, datasets_at
 from streamkit.progress import say
 from streamkit.stores import Location, Options, open_store
 from streamkit.write.columns.corrections import Corrector
-from streamkit.write.columns.matching import KeyMatch, counted
+from streamkit.write.columns.matching import KeyMatch, describe_keys
 from streamkit.write.columns.tables import columns_of_table
-from streamkit.write.columns.values import taken
+from streamkit.write.columns.values import values_at
 from streamkit.write.commit.lock import PublishLock
 from streamkit.write.commit.permission import check_not_merged
 from streamkit.write.commit.revision import Edits, by_shard
@@ -51,8 +51,8 @@ def update(
             "`update` takes a table. To compute a column again, use `add_columns` with replace=True."
         )
     datasets = datasets_at(open_store(url, storage_options).child(split))
-    fields = [field for _, index in datasets.values() for field in index.joined.schema.root.walk()]
-    texts = [field.name for field in fields if field.type and field.type.encoding == "str"]
+    types = [index.joined.schema.root.column_types() for _, index in datasets.values()]
+    texts = [name for columns in types for name, column in columns.items() if column.encoding == "str"]
     keys, columns = columns_of_table(values, on, storage_options, texts)
     match = KeyMatch(keys, datasets, on)
     if match.faults:
@@ -62,10 +62,8 @@ def update(
         )
     is_file, edits = isinstance(values, str | os.PathLike), {}
     for name, transaction in _transactions(datasets, match).items():
-        corrector, rows = (
-            Corrector(*datasets[name], columns, is_file),
-            np.flatnonzero(match.places[name] >= 0),
-        )
+        corrector = Corrector(*datasets[name], columns, is_file)
+        rows = np.flatnonzero(match.places[name] >= 0)
         places = match.places[name][rows].tolist()
         given = [
             {
@@ -73,7 +71,7 @@ def update(
                 for column, value in zip(columns, row, strict=True)
                 if not (is_file and _is_empty(value))
             }
-            for row in zip(*(taken(own, places) for own in columns.values()), strict=True)
+            for row in zip(*(values_at(own, places) for own in columns.values()), strict=True)
         ]
         labels = [f"The correction of {key!r:.100}" for key in match.keys.take(places).to_pylist()]
         shards = {
@@ -117,11 +115,13 @@ def delete(
     )
     gone = [Ledger.fetch(*dataset).deleted_values(on) for dataset in datasets.values() if len(match.unknown)]
     was_deleted = np.isin(hash_values(match.unknown), np.concatenate(gone) if gone else [])
-    if unknown := counted(match.unknown.filter(~was_deleted), f"key(s) are not in {match.url}"):
+    unknown = describe_keys(match.unknown.filter(~was_deleted), f"key(s) are not in {match.url}")
+    if unknown:
         raise ConfigError(f"Nothing was deleted: {unknown[0]}. Give keys as `dataset.catalog()` has them.")
     edits = {}
     for name, transaction in _transactions(datasets, match).items():
-        if (is_deleted := match.places[name] >= 0).all():
+        is_deleted = match.places[name] >= 0
+        if is_deleted.all():
             raise ConfigError(
                 f"Nothing was deleted: no sample would be left in {datasets[name][0].url}. To be rid of them "
                 "all, delete that folder."
@@ -135,7 +135,7 @@ def delete(
 
 
 def _transactions(datasets: Datasets, match: KeyMatch) -> dict[str, Transaction]:
-    """For each split that has some of the keys."""
+    """Begin a transaction on each split that has some of the keys."""
     found = {}
     for name, (store, index) in datasets.items():
         if (match.places[name] >= 0).any():
@@ -147,7 +147,7 @@ def _transactions(datasets: Datasets, match: KeyMatch) -> dict[str, Transaction]
 
 
 def _publish(changes: Mapping[Edits, str], progress: bool) -> None:
-    """All splits in one turn, and none if a rival has changed any."""
+    """Publish all splits under one lock, or none if another writer has changed any."""
     revisions = {edits: edits.write(progress).revision() for edits in changes}
     with PublishLock([edits.transaction.stores[0] for edits in changes]) as lock:
         for edits, revision in revisions.items():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import chain
@@ -12,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from streamkit.errors import ConfigError, SampleError
-from streamkit.mds.classes import joined, parse_classes
+from streamkit.mds.classes import joined
 from streamkit.mds.index import Index
-from streamkit.mds.kinds import parse_kinds
 from streamkit.mds.meaning import Meaning
 from streamkit.order.hashing import Hashes
 from streamkit.progress import say
@@ -34,9 +32,9 @@ from streamkit.write.commit.permission import (
 )
 from streamkit.write.commit.transaction import Mode, OnConflict, Transaction
 from streamkit.write.describe import column_lines
-from streamkit.write.encode.resize import continued, parse_resize
+from streamkit.write.encode.resize import parse_resize, with_stored_kinds
 from streamkit.write.encode.samples import SampleEncoder, SampleMaker
-from streamkit.write.encode.transform import Made, Transform
+from streamkit.write.encode.transform import KeyedSample, Transform
 from streamkit.write.plan.cuts import SplitSamples
 from streamkit.write.plan.jobs import JobRunner
 from streamkit.write.plan.probe import Probe
@@ -49,7 +47,7 @@ if TYPE_CHECKING:
 
 #: In the metadata: for each append of a source with made-up keys, the number that they began at.
 _FIRST_KEYS = "first_keys"
-_SHOW_KEYS = 32  # samples
+_KEYS_PROBED = 32  # samples
 
 
 @dataclass(frozen=True)
@@ -126,28 +124,29 @@ class Upload:
             and (appending or len(options["split"] or ()) > 1)
             and self._key_origin is KeyOrigin.COUNTED
         ):
-            notes = self._count_on([index for _, index in stored.values()], appending, options, on_conflict)
+            notes = self._continue_keys(
+                [index for _, index in stored.values()], appending, options, on_conflict
+            )
         assigned = self._divided(options["split"])
         if appending and options["split"]:
-            divided_from_one = {
+            siblings = {
                 *options["split"],
-                *(n for n, own in stored.items() if SHARES in own[1].metadata),
+                *(n for n, (_, index) in stored.items() if SHARES in index.metadata),
             }
             sides = {
-                n: np.union1d(s.keys, s.deleted_keys)
-                for n, s in appending.stored.items()
-                if n in divided_from_one
+                name: np.union1d(held.keys, held.deleted_keys)
+                for name, held in appending.stored.items()
+                if name in siblings
             }
             assigned = on_stored_sides(source, assigned, appending.keys, sides)
-        for name in (
-            name for name, samples in assigned.items() if name and not len(samples) and name not in stored
-        ):
-            self.say(f"No sample falls in the split {name}, so it is not written.")
+        for name, samples in assigned.items():
+            if name and not len(samples) and name not in stored:
+                self.say(f"No sample falls in the split {name}, so it is not written.")
         for root in self.roots:
             check_neighbours(
                 root, [name for name in assigned if len(assigned[name])], options["split"], self.mode
             )
-        self._recognise(assigned, options)
+        self._probe_splits(assigned, options)
         # What belongs to no split that is written is reported with the first.
         unplaced = [
             skip for name, skips in source.broken.items() if name not in self.splits for skip in skips
@@ -159,15 +158,15 @@ class Upload:
             # What an upload stored may have been changed since, and the source is then to have the last word.
             overrules = split.finished and on_conflict == "replace" and "batch_size" not in options
             if appending and (overrules or not split.finished):
-                indices, replaced = appending.newcomers(
+                indices, replaced = appending.new_samples(
                     name, split.samples.indices(), self._encoder(split), on_conflict
                 )
                 if len(indices) < len(split.samples) or replaced or overrules:
-                    split.keep_to(samples_of(source, indices), replaced, is_whole=on_conflict != "keep")
+                    split.restrict_to(samples_of(source, indices), replaced, is_whole=on_conflict != "keep")
                     split.cut(source, self.probe.changes, notes, split.plan.broken)
 
     def _appending(self, stored: Mapping[str, tuple[Store, Index]]) -> Appending | None:
-        """None unless there are stored keys to compare the source's with."""
+        """What compares the source with the `stored` splits. None if those have no keys."""
         keyed = {name: own for name, own in stored.items() if "key" in own[1].joined.schema.names}
         if not keyed:
             return None
@@ -179,11 +178,11 @@ class Upload:
 
     @cached_property
     def _key_origin(self) -> KeyOrigin:
-        """A transform that returns keys of its own has the last word."""
+        """Where the stored keys come from: the source, or a transform that returns its own."""
         source, transform = self.source, self._transform
         if transform:
-            indices = list(range(min(len(source), _SHOW_KEYS)))
-            inputs = list(map(Made, indices, map(source.key, indices), source.read_many(indices)))
+            indices = list(range(min(len(source), _KEYS_PROBED)))
+            inputs = list(map(KeyedSample, indices, map(source.key, indices), source.read_many(indices)))
             given = {own_key(one.sample) or one.key for one in inputs}
             outputs = replace(transform, adds_key=False).apply(inputs, source.describe)
             if not {own_key(one.sample) for one in outputs} - {None} <= given:
@@ -210,15 +209,18 @@ class Upload:
         needs_samples = len(shares or ()) > 1 and self._key_origin is KeyOrigin.SAMPLE
         return divided(self.source, shares, self._keys if needs_samples else None)
 
-    def _count_on(
+    def _continue_keys(
         self,
         stored: Sequence[Index],
         appending: Appending | None,
         options: dict[str, Any],
         on_conflict: OnConflict,
     ) -> dict[str, Any]:
-        """Have made-up keys go on from the dataset's, unless it holds this source. Gives a note of that."""
-        self._recognise(self._divided(options["split"]), options)
+        """Number made-up keys on from the dataset's, unless it already holds this source.
+
+        Returns the note that records the first number.
+        """
+        self._probe_splits(self._divided(options["split"]), options)
         splits = list(self.splits.values())
         if any(split.finished for split in splits):
             return {}
@@ -234,24 +236,25 @@ class Upload:
         return {_FIRST_KEYS: earlier | {name: first}} if first else {}
 
     def _grown_from(self, appending: Appending, firsts: Sequence[int], encoder: SampleEncoder) -> int | None:
-        """If the source goes on from the whole dataset, or from its last upload: its first key."""
-        for own in (firsts, firsts[-1:])[: len(firsts)]:
-            self.source.count_from(own[0])
-            if appending.has_grown(encoder, own):
-                return own[0]
+        """The first key of a source that continues the whole dataset, or its last upload. Else None."""
+        candidates = [firsts, firsts[-1:]] if len(firsts) > 1 else [firsts]
+        for uploads in candidates:
+            self.source.count_from(uploads[0])
+            if appending.has_grown(encoder, uploads):
+                return uploads[0]
         appending.refuse_recounted(encoder)
         return None
 
-    def _recognise(self, assigned: Mapping[str, SplitSamples], options: dict[str, Any]) -> None:
+    def _probe_splits(self, assigned: Mapping[str, SplitSamples], options: dict[str, Any]) -> None:
         """Learn each split's columns, and whether an earlier run has finished it."""
         source, chosen = self.source, {name: samples for name, samples in assigned.items() if len(samples)}
         resize = parse_resize(options.get("resize"))
         kinds = {column: rule.kind for column, rule in resize.items() if rule.kind} | options.get("kinds", {})
-        asked = Meaning(parse_kinds(kinds), parse_classes(options.get("classes")))
-        bases = [base for name in chosen if (base := self._transaction(name).base)]
+        asked = Meaning.parse(kinds, options.get("classes"))
+        bases = list(filter(None, (self._transaction(name).base for name in chosen)))
         for base in bases:
             source.continue_from(base)
-            resize = continued(resize, base)
+            resize = with_stored_kinds(resize, base)
             self._transform = self._transform and replace(
                 self._transform, adds_key="key" in base.schema.names
             )
@@ -281,7 +284,8 @@ class Upload:
         for split in self.splits.values():
             lines = column_lines(split.plan.schema, split.found.shapes | dict.fromkeys(self.source.ragged))
             if lines != shown:
-                self.say("Columns:", *(shown := lines))
+                self.say("Columns:", *lines)
+                shown = lines
             size = f"about {format_size(split.size)} in shards of up to {format_size(split.plan.shard_size)}"
             self.say(f"{split.name or 'In all'}: {len(split.samples):,} samples, {size} -> {split.url}")
         self.say(*self.probe.notes)
@@ -306,33 +310,29 @@ class Upload:
         runner = JobRunner(encoders, {split.name: split.sink for split in pending})
         tasks = chain(*(split.tasks(todo, self.workforce.workers) for split, todo in pending.items()))
         total = sum(split.samples.samples_in(n) for split, todo in pending.items() for n in todo)
-        with (
-            self.workforce.bar("Writing", total) as bar,
-            closing(self.workforce.run(runner, tasks, sum(map(len, pending.values())))) as results,
-        ):
-            for name, job, samples, receipt in results:
-                self.written += self.splits[name].add(job, receipt)
-                bar.update(samples)
+        count = sum(map(len, pending.values()))
+        for job in self.workforce.run("Writing", runner, tasks, count, total):
+            self.written += self.splits[job.split].add(job.name, job.receipt)
 
     def publish(self) -> None:
         splits = list(self.splits.values())
         if any(split.unpublished for split in splits):
-            completed = {split: upload for split in splits if (upload := split.completed())}
-            for split, index in zip(
-                completed, publish_uploads(self.roots, list(completed.values())), strict=True
-            ):
+            completed = {split: split.completed() for split in splits}
+            uploads = {split: upload for split, upload in completed.items() if upload}
+            indexes = publish_uploads(self.roots, list(uploads.values()))
+            for split, index in zip(uploads, indexes, strict=True):
                 split.index = index
         self.published = True
         for split in splits:
-            holds = (
+            contents = (
                 f"{split.index.samples:,} samples in {len(split.index.shards):,} shard(s)"
                 if split.index
                 else "no samples"
             )
             if split.finished:
-                self.say(f"Nothing to do: {split.url} is already finished, with {holds}.")
+                self.say(f"Nothing to do: {split.url} is already finished, with {contents}.")
             else:
-                self.say(f"Wrote {split.url}: {holds}.")
+                self.say(f"Wrote {split.url}: {contents}.")
 
     def result(self) -> Conversion:
         samples, skipped = {}, []

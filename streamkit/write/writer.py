@@ -13,12 +13,10 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Never, Self
 
 from streamkit.errors import ConfigError, SampleError, StreamkitError, UnsupportedError
-from streamkit.mds.classes import parse_classes
 from streamkit.mds.compression import check_compression
 from streamkit.mds.decoder import Decoder
 from streamkit.mds.hashes import check_hashes
 from streamkit.mds.index import Index
-from streamkit.mds.kinds import parse_kinds
 from streamkit.mds.meaning import Meaning
 from streamkit.mds.schema import Schema, merge_shapes
 from streamkit.mds.shard import MAX_SHARD_BYTES, ShardBuilder
@@ -110,7 +108,7 @@ class MDSWriter:
         form = check_compression(compression), check_hashes(hashes), check_size_limit(size_limit)
         self._workers = whole_number(max_workers or 3, "max_workers", 1)
         schema = None if columns is None else Schema.declared(columns)
-        self._asked = Meaning(parse_kinds(kinds), parse_classes(classes))
+        self._asked = Meaning.parse(kinds, classes)
         self._conformer: Conformer | None = None
         options = {**({} if retry is None else {"retries": retry}), **(storage_options or {})}
         places = output_places(out, keep_local) + as_list(mirrors)
@@ -183,7 +181,7 @@ class MDSWriter:
         self._bar.update()
 
     def _fitted(self, sample: Any) -> Conformer:
-        """For the first sample, or for one that has the first value in some column."""
+        """Decide the columns' kinds, from the first sample or one that first fills some column."""
         base, said = self._base, self._conformer.meaning.kinds if self._conformer else {}
         neighbours = other_splits(self._transaction.stores[0], [""]) if self._asked.classes else []
         return Conformer.fitted([sample], self._asked, Meaning(said, []), [base] if base else [], neighbours)
@@ -218,6 +216,7 @@ class MDSWriter:
             transaction.commit(index, self._catalog, lock, change)
 
     def _publish_nothing(self) -> None:
+        """Write an empty index as mosaicml-streaming does, unless that would lose a dataset."""
         transaction, url = self._transaction, self._transaction.stores[0].url
         if not self._builder:
             raise SampleError(
@@ -255,9 +254,11 @@ class MDSWriter:
             self._close(error)
 
     def _flush(self, builder: ShardBuilder) -> None:
+        """Start storing a full shard in the background, once a worker is free."""
         try:
             self._collect(keep=self._workers - 1)
-            self._uploads.append(upload := Future[Receipt]())
+            upload = Future[Receipt]()
+            self._uploads.append(upload)
             # Not a pool, whose threads Python waits for: Ctrl-C must end a process whose store has stalled.
             arguments = (builder, self._number, upload)
             threading.Thread(target=self._store, args=arguments, name="streamkit-write", daemon=True).start()
@@ -277,6 +278,7 @@ class MDSWriter:
             upload.set_exception(error)
 
     def _collect(self, keep: int) -> None:
+        """Note the finished uploads in order, and wait until at most `keep` are under way."""
         while self._uploads and (len(self._uploads) > keep or self._uploads[0].done()):
             receipt = self._uploads.popleft().result()
             self._stored.shards += receipt.shards
@@ -294,6 +296,7 @@ class MDSWriter:
 
 
 def _rebuilt(builder: ShardBuilder, schema: Schema) -> ShardBuilder:
+    """A builder with the same samples, encoded again for `schema`."""
     decoder, rebuilt = Decoder(builder.schema, as_files=True), ShardBuilder(schema)
     for row, data in enumerate(builder.samples):
         rebuilt.add(schema.encode(decoder.decode(data, builder.nulls.get(row, ())), "An earlier sample"))

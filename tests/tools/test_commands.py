@@ -163,12 +163,27 @@ def test_preview_puts_pairs_side_by_side(out, tmp_path):
     assert (a[1], a[3]) == (b[1], b[3]) and 0 <= b[0] - a[2] < 5
 
 
-def test_preview_draws_boxes_where_they_are(out, tmp_path):
-    sample = {"image": Image.new("RGB", (448, 224), (0, 0, 255)), "boxes": np.array([[100.0, 40, 200, 80]])}
-    convert([sample], out)
+@pytest.mark.parametrize(
+    ("column", "kind", "numbers"),
+    [
+        ("boxes", None, [100.0, 40, 200, 80]),
+        ("boxes", "boxes:xyxy", [100.0, 40, 300, 120]),
+        ("faces", "boxes:cxcywh", [200.0, 80, 200, 80]),
+    ],
+)
+def test_preview_draws_boxes_where_they_are(out, tmp_path, column, kind, numbers):
+    sample = {"image": Image.new("RGB", (448, 224), (0, 0, 255)), column: np.array([numbers])}
+    convert([sample], out, kinds=kind and {column: kind})
     run("preview", out, "--png", tmp_path / "sheet.png")
     image, box = (where(tmp_path / "sheet.png", colour) for colour in ((0, 0, 255), (0xFF, 0x3B, 0x30)))
     assert np.abs(box - np.tile(image[:2], 2) - [50, 20, 150, 60]).max() <= 1
+
+
+def test_info_gives_class_names_to_the_column_of_labels_and_to_no_other(out):
+    rows = [{"animal": n % 2, "label": n // 2} for n in range(4)]
+    convert(rows, out, kinds={"animal": "label", "label": "none"}, classes=["cat", "dog"])
+    lines = [" ".join(line.split()) for line in run("info", out).splitlines()]
+    assert "animal cat (2), dog (2)" in lines and "label 0 (2), 1 (2)" in lines
 
 
 class Opened:

@@ -42,7 +42,7 @@ ML_DTYPES = (
     "float8_e5m2fnuz",
     "float8_e8m0fnu",
 )
-_DTYPES_BY_TAG = {tag: np.dtype(name) for name, tag in DTYPE_TAGS.items()}
+DTYPES_BY_TAG = {tag: np.dtype(name) for name, tag in DTYPE_TAGS.items()}
 _DIMENSION_FORMATS = "BHIQ"
 _MOST_AXES = 31  # numpy 1 has 32, and a batch takes one
 
@@ -50,6 +50,13 @@ _MOST_AXES = 31  # numpy 1 has 32, and a batch takes one
 def is_tensor(value: Any) -> bool:
     torch = sys.modules.get("torch")  # a tensor cannot exist before torch is imported
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_dense(tensor: Any) -> bool:
+    """Whether a tensor is an ordinary one: not sparse, nested, quantized or meta."""
+    return str(tensor.layout) == "torch.strided" and not (
+        tensor.is_quantized or tensor.is_nested or tensor.is_meta
+    )
 
 
 @lru_cache(maxsize=256)
@@ -95,9 +102,10 @@ def stored_dtype(name: str, itemsize: int) -> str:
 
 
 def _tensor_values(tensor: Any, stored: str) -> np.ndarray:
+    """A tensor's values on the CPU, viewed as the `stored` dtype."""
     import torch
 
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested or tensor.is_meta:
+    if not is_dense(tensor):
         raise EncodeError("is a sparse, nested, quantized or meta tensor; make it an ordinary dense one")
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     if tensor.is_complex():
@@ -124,7 +132,8 @@ def to_tensor(array: np.ndarray, dtype: str | None = None) -> Any:
 
 def to_array(tensor: Any) -> np.ndarray:
     """An array on the memory of `tensor`, if that is on the CPU."""
-    if (name := dtype_name(tensor)) in ML_DTYPES:
+    name = dtype_name(tensor)
+    if name in ML_DTYPES:
         bits = _tensor_values(tensor, stored_dtype(name, tensor.itemsize))
         array: np.ndarray = bits.view(_numpy_dtype(name))
     else:
@@ -166,6 +175,7 @@ class ArrayCodec(Codec):
         return Cells(list(map(add, map(prefixes.get, shapes), map(np.ndarray.tobytes, values))), distinct)
 
     def _values(self, value: Any) -> np.ndarray:
+        """Check `value` against the column, and return it as an array of the stored dtype."""
         holder = "tensor" if is_tensor(value) else "array" if isinstance(value, np.ndarray) else "other"
         if self._holder == "scalar" and isinstance(value, np.generic):
             holder = "scalar"
@@ -173,7 +183,8 @@ class ArrayCodec(Codec):
         if holder == "other" or self._holder not in ("", holder) or isinstance(value, np.ma.MaskedArray):
             raise EncodeError(f"has type {describe(value)}, but its column holds {wanted}")
         name = dtype_name(value)
-        if name != self._dtype if self._dtype else name not in DTYPE_TAGS:
+        fits = name == self._dtype if self._dtype else name in DTYPE_TAGS
+        if not fits:
             raise EncodeError(f"has dtype {name}, but its column holds {wanted}")
         stored = name if self._stored is None else self._stored.name
         if holder == "tensor":
@@ -182,6 +193,7 @@ class ArrayCodec(Codec):
         return np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array.view(stored)
 
     def _prefix(self, dtype: np.dtype[Any], shape: Shape) -> bytes:
+        """The bytes before an array's values: its dtype and its shape, unless the column fixes them."""
         tag = bytes([DTYPE_TAGS[dtype.name]]) if self._stored is None else b""
         if self._shape is not None:
             return tag
@@ -195,7 +207,7 @@ class ArrayCodec(Codec):
             return self._restore(data)
         dtype, shape, start = self._stored, self._shape, 0
         if dtype is None:
-            dtype, start = _DTYPES_BY_TAG[data[0]], 1
+            dtype, start = DTYPES_BY_TAG[data[0]], 1
         if shape is None:
             axes, width = data[start] >> 2, data[start] & 3
             shape = struct.unpack_from(f"<{axes}{_DIMENSION_FORMATS[width]}", data, start + 1)
@@ -204,6 +216,7 @@ class ArrayCodec(Codec):
         return self._restore(np.frombuffer(data, np.uint8)[start:].copy().view(dtype).reshape(shape))
 
     def _restore(self, array: np.ndarray) -> Any:
+        """The value that was written, from an array of the stored dtype."""
         if self._holder == "tensor":
             return to_tensor(array, self._dtype)
         if self._dtype is None or self._dtype in DTYPE_TAGS:
@@ -285,7 +298,7 @@ class NumberCodec(Codec):
 
 
 def _foreign_dtype(dtype: np.dtype[Any]) -> str | None:
-    """The name of one that another package has added to numpy, which `np.save` would store as raw bytes."""
+    """The name of any dtype within `dtype` that another package added. `np.save` would lose it."""
     inner = (_foreign_dtype(dtype.base[name]) for name in dtype.base.names or ())
     return dtype.base.name if dtype.base.isbuiltin == 2 else next(filter(None, inner), None)
 
@@ -297,7 +310,8 @@ class NpyCodec(Codec):
         expect(value, (np.ndarray, np.generic), "numpy values")
         if value.dtype.hasobject or isinstance(value, np.ma.MaskedArray):
             raise EncodeError("is an object or masked array; store a list, or the values and the mask")
-        if unknown := _foreign_dtype(value.dtype):
+        unknown = _foreign_dtype(value.dtype)
+        if unknown:
             raise EncodeError(
                 f"holds {unknown}{' in records' if value.dtype.names else ''}, which cannot be stored; "
                 "convert it with `astype`, or store its bits with `view`"

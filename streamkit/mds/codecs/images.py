@@ -79,7 +79,8 @@ class RawCodec(Codec):
     def encode(self, value: Any) -> Encoded:
         value = pixels.open_image(value.data) if isinstance(value, ImageFile) else value
         expect(value, Image.Image, "images")
-        if (data := source_file(value)) and not is_one_frame(data):
+        data = source_file(value)
+        if data and not is_one_frame(data):
             raise EncodeError(
                 "comes from a file with more depth, bands or pages than a `pil` column holds; declare it "
                 "`png`, or write its `copy()` for the first frame as Pillow shows it"
@@ -102,7 +103,8 @@ class RawCodec(Codec):
         if width * height > len(raw) * 8:
             raise ValueError(f"a {width}x{height} image cannot fit in {len(raw)} bytes")
         image = Image.frombytes(mode, (width, height), raw)
-        if mode in ("P", "PA") and (tail := raw[width * height * len(mode) :]):
+        tail = raw[width * height * len(mode) :] if mode in ("P", "PA") else b""
+        if tail:
             palette_mode, colours, clear = json.loads(tail)
             if (mode, palette_mode) == ("P", "RGBA"):  # as in PNG; a palette's alpha is lost in a pickle
                 palette_mode, clear = "RGB", colours[3::4]

@@ -45,19 +45,19 @@ class Corrector:
         self._numbers = {name: number for number, name in self._names.items()}
         # A photo, a mask or boxes must fit the rest of their sample.
         self._conformer = Conformer(self._meaning, {})
-        drawn = {
+        spatial = {
             c.partition(".")[0]
             for c, kind in self._meaning.kinds.items()
             if kind.name in ("photo", "mask", "boxes")
         }
         self._labels = columns_of_kind(self._meaning.kinds, "label")
         self._boxes = columns_of_kind(self._meaning.kinds, "boxes")
-        fits_drawing = self._conformer.has_work and not drawn.isdisjoint(columns)
-        self._needs_sample = fits_drawing or (self._boxes and {*self._labels, *self._boxes} & {*columns})
+        needs_fitting = self._conformer.has_work and not spatial.isdisjoint(columns)
+        self._needs_sample = needs_fitting or (self._boxes and {*self._labels, *self._boxes} & {*columns})
         self._schemas: dict[tuple[str, ...], Schema] = {}
 
     def corrections(self, number: int, rows: Mapping[int, Labelled]) -> dict[int, Correction]:
-        """For some rows of a shard."""
+        """Encode the new values for some `rows` of shard `number`."""
         fitted = {
             row: (
                 label,
@@ -77,7 +77,7 @@ class Corrector:
         return {row: self._encoded(*each) for row, each in fitted.items()}
 
     def _check_counts(self, before: Mapping[str, Any], after: Mapping[str, Any], label: str) -> None:
-        """Labels that were one for each box must stay so."""
+        """Refuse a correction after which there is no longer a label for each box."""
         for pair in product(self._boxes, self._labels):
             were, are = ([np.shape(sample.get(name, 0))[:1] for name in pair] for sample in (before, after))
             if were[0] == were[1] != () and are[0] != are[1]:
@@ -87,13 +87,13 @@ class Corrector:
                 )
 
     def _encoded(self, label: str, values: Mapping[str, Any]) -> Correction:
-        if (names := tuple(values)) not in self._schemas:
-            self._schemas[names] = Schema.of(
-                Field("", None, "dict", tuple((n, self._fields[n]) for n in names))
-            )
+        names = tuple(values)
+        if names not in self._schemas:
+            self._schemas[names] = Schema.of_dict((name, self._fields[name]) for name in names)
         return Correction.of(self._schemas[names], self._schemas[names].encode(values, label))
 
     def _fitted(self, field: Field, value: Any, label: str) -> Any:
+        """`value` with the class numbers, the cast and the type that `field` has."""
         if field.children and isinstance(value, Mapping):
             children = dict(field.children)
             return {
@@ -112,8 +112,9 @@ class Corrector:
         return _as_type(field, value)
 
     def _class_number(self, value: Any, label: str) -> Any:
-        """A class may be given by its name. A number must be a class's, or below 0 for none."""
-        if np.ndim(plain := _plain(value)):
+        """The number of a class that is given by name or number. A negative one means none."""
+        plain = _plain(value)
+        if np.ndim(plain):
             numbers = [self._class_number(one, label) for one in plain]
             return numbers if any(isinstance(one, str) for one in plain) else value
         is_digit_name = self._from_file and str(value).isdecimal() and str(value) in self._numbers
@@ -122,11 +123,9 @@ class Corrector:
                 f"{label} has the label {value}, which is one class's name and another's number. Call "
                 "`sk.update` with a dict, in which a text is a name and an int is a number."
             )
-        number = (
-            self._numbers.get(value, int(value) if value.isdecimal() else value)
-            if isinstance(value, str)
-            else value
-        )
+        number = value
+        if isinstance(value, str):
+            number = self._numbers.get(value, int(value) if value.isdecimal() else value)
         if isinstance(number, str) or (
             isinstance(number, int | np.integer) and number >= 0 and number not in self._names
         ):
@@ -142,20 +141,14 @@ def _plain(value: Any) -> Any:
 
 
 def _as_type(field: Field, value: Any) -> Any:
-    """Numbers as their column holds them, unless that would change a whole number.
+    """Convert numbers to their column's type, unless that would change a whole number.
 
     The encoder refuses the rest.
     """
     assert field.type is not None
     encoding, kind = field.type
     holder, _, named = kind.partition(":")
-    stored = (
-        encoding.split(":")[1]
-        if encoding.startswith("ndarray:")
-        else "int64"
-        if encoding == "int"
-        else encoding
-    )
+    stored = "int64" if encoding == "int" else encoding.removeprefix("ndarray:").partition(":")[0]
     dtype = "bool" if kind.endswith("bool") else named or stored
     if stored not in DTYPE_TAGS or dtype not in (stored, "bool") or isinstance(value, bytes):
         return value

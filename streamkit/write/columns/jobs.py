@@ -14,7 +14,7 @@ from streamkit.errors import ConfigError, SampleError
 from streamkit.mds.decoder import Decoder
 from streamkit.mds.index import Index, Layer
 from streamkit.mds.meaning import Meaning, meaning_of
-from streamkit.mds.schema import Field, Schema, merge_shapes
+from streamkit.mds.schema import Schema, merge_shapes
 from streamkit.mds.shard import BuiltShard, ShardBuilder, ShardInfo
 from streamkit.mds.stored import Datasets, stored_samples
 from streamkit.sources.kinds import with_added_columns
@@ -43,7 +43,6 @@ class ColumnRunner:
 
     @property
     def reader(self) -> Values:
-        """What leads to the user's own code."""
         return self.values
 
     @property
@@ -55,18 +54,17 @@ class ColumnRunner:
         return not self.replacing and self.datasets[split][1].added.keys() >= set(self.names)
 
     def schema(self, split: str) -> Schema:
+        """The new columns' schema. Where they are only filled in, it is the stored one."""
         if not self.fills(split):
             return self.values.schema
         added = self.datasets[split][1].added
-        return Schema.of(
-            Field("", None, "dict", tuple(added[name].schema.root.children[0] for name in self.names))
-        )
+        return Schema.of_dict(added[name].schema.root.children[0] for name in self.names)
 
     def layers(self, split: str) -> list[Layer]:
-        roots = (Field("", None, "dict", (child,)) for child in self.schema(split).root.children)
+        """A layer without shards for each new column."""
+        children = self.schema(split).root.children
         return [
-            Layer(Index(Schema.of(root), ()), frozenset(f.name for f in root.children[0][1].walk()))
-            for root in roots
+            Layer(Index(Schema.of_dict([(key, field)]), ()), field.all_names()) for key, field in children
         ]
 
     def journal(self, split: str) -> Journal:
@@ -74,7 +72,8 @@ class ColumnRunner:
 
     def build(self, task: ShardTask, filling: bool) -> tuple[ShardBuilder, Iterator[BuiltShard]]:
         builder = ShardBuilder(self.schema(task.split))
-        for label, sample in self._filled(task) if filling else self.values.of_shard(task):
+        samples = self._filled(task) if filling else self.values.of_shard(task)
+        for label, sample in samples:
             builder.add(builder.schema.encode(sample, label))
         return builder, ShardSink((), self.layers(task.split)).build(builder, task.number)
 
@@ -89,7 +88,7 @@ class ColumnRunner:
             if isinstance(self.values, TableValues):
                 given = filled | {name: value for name, value in new.items() if value is not None}
                 if schema.encode(given, label) != schema.encode(filled, label):
-                    raise _taken(store.url, self.names[0])
+                    raise _column_exists(store.url, self.names[0])
             yield label, filled
 
     def finish(self, task: ShardTask) -> Iterator[FinishedJob]:
@@ -100,7 +99,7 @@ class ColumnRunner:
         yield FinishedJob(task.split, task.name, len(builder.samples), receipt)
 
 
-def _taken(url: str, name: str) -> ConfigError:
+def _column_exists(url: str, name: str) -> ConfigError:
     return ConfigError(
         f"{url} already has the column {name!r}. Choose another name, or ask to replace it (replace=True, "
         "--replace). To correct some of its values, use `sk.update` or `streamkit update`."
@@ -114,7 +113,7 @@ class SplitColumns:
         self.name, (self.store, self.index) = name, runner.datasets[name]
         self._runner, self._asked, index = runner, asked, runner.datasets[name][1]
         self.journal, self.tasks = runner.journal(name), runner.values.tasks(name)
-        gaps = self._gaps() if runner.fills(name) else []
+        gaps = self._filling_tasks() if runner.fills(name) else []
         self.fills = bool(gaps)
         self.finished = runner.fills(name) and not gaps and self._is_added_already()
         self.tasks = gaps or self.tasks
@@ -122,9 +121,9 @@ class SplitColumns:
             self._check_names(index)
             self._metadata(index)
         self._found = self.journal.load_receipts()
-        self.receipts = {} if self.finished else self._still_true()
+        self.receipts = {} if self.finished else self._reusable_receipts()
 
-    def _gaps(self) -> list[ShardTask]:
+    def _filling_tasks(self) -> list[ShardTask]:
         """The jobs that fill in what is missing. A table's also check its other rows against the dataset."""
         values, columns = self._runner.values, [self.index.added[name] for name in self._runner.names]
         if isinstance(values, TableValues):
@@ -134,31 +133,31 @@ class SplitColumns:
         by_columns = (
             list(threaded(partial(missing_rows, self.store, column), numbers)) for column in columns
         )
-        missing = zip(self.tasks, *by_columns, strict=True)
-        return [
-            task._replace(name=fingerprint(task.name, [c.shards[task.number] for c in columns]), rows=rows)
-            for task, *by_column in missing
-            if (rows := sorted(set().union(*by_column)))
-        ]
+        tasks = []
+        for task, *by_column in zip(self.tasks, *by_columns, strict=True):
+            rows = sorted(set().union(*by_column))
+            if rows:
+                name = fingerprint(task.name, [column.shards[task.number] for column in columns])
+                tasks.append(task._replace(name=name, rows=rows))
+        return tasks
 
-    def _still_true(self) -> dict[str, Receipt]:
+    def _reusable_receipts(self) -> dict[str, Receipt]:
         """The finished jobs, if the largest gives the same files again. The function may have changed."""
-        kept = self.journal.still_stored(
-            {t.name: self._found[t.name] for t in self.tasks if t.name in self._found}
-        )
+        kept = self.journal.still_stored(self._found, [task.name for task in self.tasks])
         done = [task for task in self.tasks if task.name in kept]
         task = max(done, key=lambda task: (self.index.shards[task.number].samples, task.number), default=None)
-        return kept if task and self._gives(task, kept[task.name].shards) else {}
+        return kept if task and self._reproduces(task, kept[task.name].shards) else {}
 
-    def _gives(self, task: ShardTask, files: Sequence[ShardInfo]) -> bool:
-        return [shard.info.raw.hashes for shard in self._runner.build(task, self.fills)[1]] == [
-            f.raw.hashes for f in files
-        ]
+    def _reproduces(self, task: ShardTask, files: Sequence[ShardInfo]) -> bool:
+        """Whether running `task` again gives exactly these `files`."""
+        _, shards = self._runner.build(task, self.fills)
+        return [shard.info.raw.hashes for shard in shards] == [file.raw.hashes for file in files]
 
     def pending(self) -> list[ShardTask]:
         return [] if self.finished else [task for task in self.tasks if task.name not in self.receipts]
 
     def _is_added_already(self) -> bool:
+        """Whether the stored columns have the values that this call would write."""
         added, names, identity = self.index.added, self._runner.names, self._runner.values.identity
         if not identity or all(added[name].metadata.get(_MADE_FROM) == identity for name in names):
             return True
@@ -167,7 +166,8 @@ class SplitColumns:
             return True
         with suppress(SampleError):  # its values are of another type
             return all(
-                self._gives(task, [added[name].shards[task.number] for name in names]) for task in self.tasks
+                self._reproduces(task, [added[name].shards[task.number] for name in names])
+                for task in self.tasks
             )
         return False
 
@@ -175,13 +175,14 @@ class SplitColumns:
         names, fields = self._runner.names, dict(index.joined.schema.root.children)
         taken = [name for name in names if name in fields]
         if taken and not self._runner.replacing:
-            raise _taken(self.store.url, taken[0])
+            raise _column_exists(self.store.url, taken[0])
         if "key" in taken:
             raise ConfigError(
                 "The column 'key' names the samples, and cannot be replaced. Choose another name."
             )
         others = {field.name for key, child in fields.items() if key not in names for field in child.walk()}
-        if clashes := [name for layer in self._runner.layers(self.name) for name in layer.fields & others]:
+        clashes = [name for layer in self._runner.layers(self.name) for name in layer.fields & others]
+        if clashes:
             raise ConfigError(
                 f"{clashes[0]!r} is the name of a nested column of {self.store.url}. Choose another."
             )
@@ -204,7 +205,8 @@ class SplitColumns:
         if self.fills and any(current.added.get(name) != self.index.added[name] for name in names):
             raise overtaken(self.store)
         receipts, added = {task.number: self.receipts[task.name] for task in self.tasks}, dict(current.added)
-        notes = {_MADE_FROM: identity} if (identity := self._runner.values.identity) else {}
+        identity = self._runner.values.identity
+        notes = {_MADE_FROM: identity} if identity else {}
         for place, (name, (empty, fields)) in enumerate(zip(names, layers, strict=True)):
             old = added[name] if self.fills else Index(empty.schema, (), {}, notes)
             files = dict(enumerate(old.shards)) | {
@@ -224,27 +226,28 @@ class SplitColumns:
 
     @property
     def change(self) -> str:
-        """For the dataset's history."""
+        """What is done, in words for the dataset's history."""
         names = self._runner.names
         replaces = not set(names).isdisjoint(dict(self.index.joined.schema.root.children))
         return f"{'filled in' if self.fills else 'replaced' if replaces else 'added'} {', '.join(names)}"
 
     def revision(self, current: Index, index: Index) -> Revision:
+        """`index` with the catalog and the ledger that follow from the new columns."""
         schema, new = index.joined.schema, set(self._runner.schema(self.name).names)
-        numbers, saved = (
-            {task.number for task in self.tasks},
-            self.journal.rows([task.name for task in self.tasks]),
-        )
+        numbers = {task.number for task in self.tasks}
+        saved = self.journal.rows([task.name for task in self.tasks])
 
         def new_rows(number: int, old: pa.Table) -> pa.Table:
             if number not in numbers:
                 return old
-            if not (rows := next(saved)):
+            rows = next(saved)
+            if not rows:
                 return scan_shard(self.store, index, number)
             return side_by_side([(old, set(schema.names) - new), (rows[0], new)])
 
         return revised(self.store, current, index, new_rows)
 
     def clear(self, index: Index, lock: PublishLock) -> None:
-        if receipts := [*self._found.values(), *self.receipts.values()]:
+        receipts = [*self._found.values(), *self.receipts.values()]
+        if receipts:
             self.journal.remove(receipts, index, lock)

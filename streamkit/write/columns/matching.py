@@ -16,7 +16,7 @@ _EXAMPLES = 3
 
 
 class KeyMatch:
-    """Some keys, looked for in the column `on`."""
+    """Looks for `keys` in the column `on` of each split's catalog."""
 
     def __init__(self, keys: Any, datasets: Datasets, on: str) -> None:
         self.keys = _as_text(keys)
@@ -31,14 +31,17 @@ class KeyMatch:
         self._found = pa.concat_arrays(list(map(pc.unique, found.values())))
         # Splits that one source was divided into mean the same by a value, as by a person's id.
         is_one_source = on != "key" and all(SHARES in index.metadata for _, index in datasets.values())
-        shared = counted(_repeated(self._found), "key(s) are in more than one split")
+        shared = describe_keys(_repeated(self._found), "key(s) are in more than one split")
         if shared and not is_one_source:
             raise ConfigError(
                 f"In {self.url}, {shared[0]}, so it is not clear which sample is meant. Change each split on "
                 "its own, by its own URL."
             )
         for split, (store, index) in datasets.items():
-            if on == "key" and _has_counted_twice(index, repeated := _repeated(found[split])):
+            if on != "key":
+                break
+            repeated = _repeated(found[split])
+            if _has_counted_twice(index, repeated):
                 raise ConfigError(
                     f"In {store.url}, separate uploads gave unrelated samples the same numbers as keys, such "
                     f"as {repeated[0].as_py()!r}. Name another column that tells them apart (on=, --on)."
@@ -51,18 +54,18 @@ class KeyMatch:
 
     @property
     def faults(self) -> list[str]:
-        """What is wrong with them as a table's keys."""
+        """Phrases about the keys that are repeated or unknown, which a table must not have."""
         return [
-            *counted(_repeated(self.keys), "key(s) have more than one row"),
-            *counted(self.unknown, "row(s) have a key that no sample has"),
+            *describe_keys(_repeated(self.keys), "key(s) have more than one row"),
+            *describe_keys(self.unknown, "row(s) have a key that no sample has"),
         ]
 
     def not_given(self) -> list[str]:
-        """The same for the samples that have no row."""
+        """A phrase about the samples whose keys were not given, if there are any."""
         missing = pa.concat_arrays(
             [own.filter(self.places[split] < 0) for split, own in self._stored.items()]
         )
-        return counted(missing, "sample(s) have no row")
+        return describe_keys(missing, "sample(s) have no row")
 
 
 def _column(store: Store, index: Index, on: str) -> pa.ChunkedArray:
@@ -80,14 +83,17 @@ def _column(store: Store, index: Index, on: str) -> pa.ChunkedArray:
 
 
 def _has_counted_twice(index: Index, repeated: pa.Array) -> bool:
-    """Made-up keys begin at 0 in each part of a merge, as they did in each append of release 0.2."""
+    """Whether the `repeated` keys are numbers that several uploads each made up from 0.
+
+    The parts of a merge do so, as did each append of release 0.2.
+    """
     is_merged = len({shard.stored.name.rpartition("/")[0] for shard in index.shards}) > 1
     is_from_several = is_merged or len(index.metadata.get("uploads", ())) > index.version
     return is_from_several and bool(len(repeated)) and bool(pc.all(pc.utf8_is_digit(repeated)).as_py())
 
 
 def _as_text(keys: Any) -> pa.Array:
-    """A key may be text on one side and a number on the other."""
+    """Keys as an Arrow array of text, since one side may have as a number what the other has as text."""
     if not isinstance(keys, pa.ChunkedArray):
         items = keys.tolist() if hasattr(keys, "tolist") else list(keys)
         try:
@@ -100,7 +106,7 @@ def _as_text(keys: Any) -> pa.Array:
         raise ConfigError(f"Keys must be text or numbers, not {keys.type}. Convert them.") from None
 
 
-def counted(keys: pa.Array, what: str) -> list[str]:
+def describe_keys(keys: pa.Array, what: str) -> list[str]:
     """A part of a message about these keys, if there are any."""
     examples = ", ".join(f"{key!r:.80}" for key in keys[:_EXAMPLES].to_pylist())
     return [f"{len(keys):,} {what}, such as {examples}"] if len(keys) else []

@@ -15,6 +15,7 @@ from streamkit.sources.tables.arrow.columns import columns_of
 from streamkit.sources.tables.arrow.source import values_by_column
 from streamkit.sources.tables.parsing import give_types, read_table
 from streamkit.stores import Options
+from streamkit.write.encode.transform import is_column
 
 #: What pandas' own row numbers are called when its table is read back from a CSV or a Parquet file.
 _ROW_NUMBERS = ("column_1", "__index_level_0__")
@@ -28,7 +29,8 @@ def columns_of_table(
     for name in _ROW_NUMBERS:
         if name in columns and name != on and all(type(value) is int for value in columns[name]):
             del columns[name]
-    if wrong := [name for name in columns if not isinstance(name, str) or not name]:
+    wrong = [name for name in columns if not isinstance(name, str) or not name]
+    if wrong:
         raise ConfigError(f"The table has a column named {wrong[0]!r}. Name each with text.")
     alike = [on] if on in columns else [name for name in columns if name.lower() == on.lower()]
     if len(alike) != 1:
@@ -37,10 +39,7 @@ def columns_of_table(
             "Rename the one that holds the samples' keys, or name another to join on (on=, --on)."
         )
     for name, values in columns.items():
-        sized = (
-            hasattr(values, "__len__") and hasattr(values, "__getitem__") and getattr(values, "ndim", True)
-        )
-        if not sized or isinstance(values, str | bytes | Mapping):
+        if not is_column(values) or not hasattr(values, "__getitem__"):
             raise ConfigError(
                 f"The table's column {name!r} is not a list or an array. Give a value for each key."
             )
@@ -53,7 +52,7 @@ def columns_of_table(
                 f"The table's column {name!r} has {len(values):,} values for {len(keys):,} keys. Give one "
                 "for each."
             )
-    return keys, {name: _alike(values) for name, values in columns.items()}
+    return keys, {name: _ints_as_floats(values) for name, values in columns.items()}
 
 
 def _columns(table: Any, texts: Collection[str], options: Options | None) -> dict[Any, Any]:
@@ -108,8 +107,8 @@ def _file_columns(
     return table.columns
 
 
-def _alike(values: Any) -> Any:
-    """A list of ints and floats as floats, which a batch can stack."""
+def _ints_as_floats(values: Any) -> Any:
+    """Turn a list that mixes ints and floats into floats, which a batch can stack, if exact."""
     if not isinstance(values, list | tuple) or {int, float} != set(map(type, values)) - {type(None)}:
         return values
     exact = all(type(value) is not int or abs(value) <= 2**53 for value in values)

@@ -16,7 +16,7 @@ from streamkit.mds.codecs.text import TextCodec
 from streamkit.mds.decoder import Decoder, ImageForms
 from streamkit.mds.index import Index
 from streamkit.mds.meaning import meaning_of
-from streamkit.mds.schema import Field, Schema
+from streamkit.mds.schema import Schema
 from streamkit.mds.stored import Datasets, stored_header, stored_samples
 from streamkit.reachable import code_of
 from streamkit.sources.base import is_skippable
@@ -77,7 +77,7 @@ class Values(ABC):
 
     @abstractmethod
     def of_shard(self, task: ShardTask) -> Iterator[Labelled]:
-        """For each of the task's rows. A dict is empty where a table has no row."""
+        """The new values for each of the task's rows. A dict is empty where a table has no row."""
 
 
 def missing_rows(store: Store, column: Index, number: int) -> list[int]:
@@ -91,11 +91,12 @@ def missing_rows(store: Store, column: Index, number: int) -> list[int]:
 
 
 def _schema(examples: Mapping[str, Sequence[Any]]) -> Schema:
-    """Each column is inferred alone, so that its files hold a dataset of their own."""
+    """The new columns' schema. Each is inferred alone, since its files are a dataset of their own."""
     roots = [Schema.infer([{name: v} for v in values], "A value").root for name, values in examples.items()]
-    schema = Schema.of(Field("", None, "dict", tuple(root.children[0] for root in roots)))
+    schema = Schema.of_dict(root.children[0] for root in roots)
     names = [field.name for field in schema.root.walk()]
-    if doubled := [name for name in examples if names.count(name) > 1]:
+    doubled = [name for name in examples if names.count(name) > 1]
+    if doubled:
         raise ConfigError(f"{doubled[0]!r} is also the name of a nested column. Choose another.")
     return schema
 
@@ -112,7 +113,8 @@ class TableValues(Values):
         fills = not replacing and all(
             index.added.keys() >= self._columns.keys() for _, index in datasets.values()
         )
-        if faults := ([] if fills else match.not_given()) + match.faults:
+        faults = match.faults if fills else match.not_given() + match.faults
+        if faults:
             existing = {
                 name for _, index in datasets.values() for name, _ in index.joined.schema.root.children
             }
@@ -130,13 +132,17 @@ class TableValues(Values):
 
     def of_shard(self, task: ShardTask) -> Iterator[Labelled]:
         rows = self.places[task.split][task.first + np.array(task.rows, np.int64)].tolist()
-        columns = zip(*(taken(values, rows) for values in self._columns.values()), strict=True)
+        columns = zip(*(values_at(values, rows) for values in self._columns.values()), strict=True)
         for row, values in zip(rows, columns, strict=True):
             yield f"Row {row} of the table", dict(zip(self._columns, values, strict=True)) if row >= 0 else {}
 
 
-def taken(values: Any, rows: list[int]) -> Iterable[Any]:
-    """Numbers that Python's own hold become those, as a file's do, so that an append can give the same."""
+def values_at(values: Any, rows: list[int]) -> Iterable[Any]:
+    """A column's values at `rows`.
+
+    numpy's int64, float64 and bool become Python's own, as a file's values do, so that an append can match
+    them.
+    """
     if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype in (np.int64, np.float64, bool):
         return list(values[rows].tolist())
     return (values[row] for row in rows)
@@ -146,7 +152,7 @@ def _examples(values: Any) -> list[Any]:
     """A spread of a column's values, and one of each type that it holds."""
     spread = np.linspace(0, len(values) - 1, min(len(values), _TABLE_PROBES)).astype(int).tolist()
     mixed = isinstance(values, list | tuple) or getattr(values, "dtype", None) == np.dtype(object)
-    return [*taken(values, spread), *({type(v): v for v in values}.values() if mixed else ())]
+    return [*values_at(values, spread), *({type(v): v for v in values}.values() if mixed else ())]
 
 
 class ComputedValues(Values):
@@ -170,10 +176,10 @@ class ComputedValues(Values):
             for s, (_, index) in datasets.items()
         }
         for split, decoder in self._decoders.items():
-            for field in decoder.root.walk():
-                if field.type and field.type.encoding == "pkl" and not unsafe:
+            for name, column in decoder.root.column_types().items():
+                if column.encoding == "pkl" and not unsafe:
                     raise DataError(
-                        f"The column {field.name!r} of {datasets[split][0].url} holds pickles, which can run "
+                        f"The column {name!r} of {datasets[split][0].url} holds pickles, which can run "
                         "any code when read. If you trust the dataset, pass allow_unsafe_types=True."
                     )
         probes = self._probes()
@@ -182,10 +188,8 @@ class ComputedValues(Values):
         results = [self.schema.encode(values, label).data for label, values in probes]
         # Jobs go by the results alone, so that mending the function for one sample keeps the others.
         self._results = fingerprint(columns, repr(images), self.schema.root.to_json(), *results)
-        self.identity, self.code = (
-            fingerprint(self._results, code_of(function)),
-            fingerprint(code_of(function)),
-        )
+        code = code_of(function)
+        self.identity, self.code = fingerprint(self._results, code), fingerprint(code)
 
     def _probes(self) -> list[Labelled]:
         """The results for the first few samples, which show the columns and any change to the function.
@@ -194,20 +198,19 @@ class ComputedValues(Values):
         that is asked for.
         """
         for split, (store, index) in self._datasets.items():
-            last, tasks = (
-                len(index.shards) - 1,
-                [
-                    ShardTask(split, "", n, 0, range(min(shard.samples, _PROBES)))
-                    for n, shard in enumerate(index.shards)
-                ],
-            )
+            last = len(index.shards) - 1
+            tasks = [
+                ShardTask(split, "", number, 0, range(min(shard.samples, _PROBES)))
+                for number, shard in enumerate(index.shards)
+            ]
             for column in index.added.values():
-                if rows := missing_rows(store, column, last)[:_PROBES]:
-                    tasks.insert(
-                        0, ShardTask(split, "", last, index.samples - index.shards[last].samples, rows)
-                    )
-            for task in (task for task in tasks if task.rows):
-                return list(self.of_shard(task))
+                rows = missing_rows(store, column, last)[:_PROBES]
+                if rows:
+                    first = index.samples - index.shards[last].samples
+                    tasks.insert(0, ShardTask(split, "", last, first, rows))
+            for task in tasks:
+                if task.rows:
+                    return list(self.of_shard(task))
         raise ConfigError("The dataset has no samples, so there is nothing to add columns to.")
 
     def _job_name(self, split: str, number: int) -> str:
@@ -243,7 +246,7 @@ class ComputedValues(Values):
             yield from zip(labels, rows, strict=True)
 
     def _samples(self, task: ShardTask) -> Iterator[tuple[int, str, Callable[[], Any]]]:
-        """Each one's number, how a message about its result starts, and what decodes it."""
+        """For each wanted row: its sample's number, a label for messages, and its decoder."""
         (store, index), decoder = self._datasets[task.split], self._decoders[task.split]
         stored = stored_samples(store, index.layers_for(decoder.root), task.number)
         kinds, wanted = meaning_of(index).kinds, set(task.rows)

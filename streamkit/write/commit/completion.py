@@ -19,10 +19,10 @@ from streamkit.sources.files.listing import REPORT_NAME
 from streamkit.sources.kinds import known_classes
 from streamkit.stores import Store
 from streamkit.write.commit.catalogs import continued_catalog
-from streamkit.write.commit.journal import CompletedUpload, Journal, layout_of, version_of
+from streamkit.write.commit.journal import CompletedUpload, Journal, added_schemas, dataset_fingerprint
 from streamkit.write.commit.lock import PublishLock
 from streamkit.write.commit.permission import neighbour_notes, other_splits
-from streamkit.write.commit.transaction import Transaction, appended, current_index, holds
+from streamkit.write.commit.transaction import Transaction, appended, current_index, has_upload
 from streamkit.write.encode.sink import Receipt
 
 if TYPE_CHECKING:
@@ -34,8 +34,8 @@ CHECKSUMS = "checksums"
 
 
 def publish_uploads(roots: Sequence[Store], uploads: Sequence[CompletedUpload]) -> list[Index]:
-    """Publish the splits of one upload in one turn, or none of them if a rival has changed any."""
-    # Before the turn, which must be short.
+    """Publish the splits of one upload under one lock, or none if another writer has changed any."""
+    # Before the lock, which must be held briefly.
     edits = [_replacing(upload) for upload in uploads]
     with PublishLock([*roots, *(store for upload in uploads for store in upload.transaction.stores)]) as lock:
         try:
@@ -48,7 +48,7 @@ def publish_uploads(roots: Sequence[Store], uploads: Sequence[CompletedUpload]) 
             ]
         except (ConfigError, OvertakenError):
             for upload in uploads:
-                Journal(upload.transaction.stores).mark_lost(upload.plan.identity)
+                Journal(upload.transaction.stores).mark_superseded(upload.plan.identity)
             raise
         # Only now, so that a run cut short between two splits finds the receipts of both.
         for upload, own, index in zip(uploads, edits, indexes, strict=True):
@@ -60,7 +60,7 @@ def publish_uploads(roots: Sequence[Store], uploads: Sequence[CompletedUpload]) 
 
 def _replacing(upload: CompletedUpload) -> Edits | None:
     """Rewrite the shards that hold the samples which the upload's take the place of."""
-    if not upload.plan.replaced or upload.plan.planned_on != version_of(upload.transaction.base):
+    if not upload.plan.replaced or upload.plan.planned_on != dataset_fingerprint(upload.transaction.base):
         return None
     from streamkit.write.commit.revision import Edits
 
@@ -80,14 +80,16 @@ def check_mirrored(stores: Sequence[Store], index: Index | None) -> None:
 def _check_neighbours_again(roots: Sequence[Store], uploads: Sequence[CompletedUpload]) -> None:
     # `merge` also finds uploads that were made straight to a subfolder, which are no splits of the root.
     splits = {each.name: each.plan for each in uploads if each.name == each.plan.metadata.get("split", "")}
-    if plan := next(iter(splits.values()), None):
+    if splits:
+        plan = next(iter(splits.values()))
         for root in roots:
             neighbour_notes(root, splits, plan.options["split"], plan.mode)
 
 
 def _check_classes_again(root: Store, uploads: Sequence[CompletedUpload]) -> None:
-    """Another split may have been published since these were numbered."""
-    if uploads and (classes := parse_classes(uploads[0].plan.metadata.get("classes"))):
+    """Refuse class numbers that clash with a split which was published in the meantime."""
+    classes = parse_classes(uploads[0].plan.metadata.get("classes")) if uploads else []
+    if classes:
         bases = [each.transaction.base for each in uploads if each.transaction.base]
         others = other_splits(root, [each.name for each in uploads])
         if joined(known_classes(bases, others, classes), classes)[1]:
@@ -101,15 +103,19 @@ def _published_already(upload: CompletedUpload) -> Index | None:
     """The dataset, if another run of this very upload has published it. Raises if any other writer has."""
     transaction, plan = upload.transaction, upload.plan
     index = current_index(transaction.stores[0])
-    done = holds(index, plan.identity)
+    done = has_upload(index, plan.identity)
     if index and plan.mode == "overwrite":  # which is done anew when asked again, and leaves nothing else
         done = done and index != transaction.current and index.shards == upload.shards
     if done:
         check_mirrored(transaction.stores, index)
         return index
     transaction.check_writable()
-    unrecorded = plan.planned_on is None and not layout_of(transaction.current)
-    if plan.mode == "append" and not unrecorded and plan.planned_on != version_of(transaction.current):
+    unrecorded = plan.planned_on is None and not added_schemas(transaction.current)
+    if (
+        plan.mode == "append"
+        and not unrecorded
+        and plan.planned_on != dataset_fingerprint(transaction.current)
+    ):
         raise OvertakenError(
             f"Another writer published to {transaction.stores[0].url} after these parts were planned, so "
             "their class numbers or columns may no longer fit. Run the parts again, which keeps the shards "
@@ -136,39 +142,45 @@ def _publish(upload: CompletedUpload, edits: Edits | None, lock: PublishLock) ->
     base, catalog, ledger = edits.revision() if edits else (transaction.base, None, None)
     catalog = catalog or continued_catalog([(transaction.stores[0], base)] if base else [])
     notes, earlier = dict(plan.metadata), base.metadata.get(CHECKSUMS, {}) if base else {}
-    if (checksum := total_checksum(ordered)) is not None:
+    checksum = total_checksum(ordered)
+    if checksum is not None:
         notes[CHECKSUMS] = {**earlier, plan.identity: checksum}
     index = appended(base, Index(plan.schema, upload.shards, shapes, notes), plan.identity)
     if catalog:
         _add_rows(catalog, upload, index, len(base.shards) if base else 0)
     change = f"appended {index.samples - base.samples:,} sample(s)" if base else ""
-    change += f" in place of {len(plan.replaced):,}" * bool(edits)
+    if edits:
+        change += f" in place of {len(plan.replaced):,}"
     index = transaction.commit(replace(index, catalog=None), catalog, lock, change, ledger)
     for column in sorted({column for receipt in ordered for column in receipt.rounding}):
-        if error := max(receipt.rounding.get(column, 0) for receipt in ordered):
+        error = max(receipt.rounding.get(column, 0) for receipt in ordered)
+        if error:
             message = f"float16 rounded the values of {column} in {url}, by at most {error:.3g}."
             warnings.warn(message, StreamkitWarning, stacklevel=2)
     return index
 
 
 def total_checksum(receipts: Collection[Receipt]) -> str | None:
-    """Of all their samples, in any order. None unless each receipt has one."""
+    """A checksum of the receipts' samples that ignores their order. None unless each has a digest."""
     sums = [receipt.digest for receipt in receipts if receipt.digest is not None]
     return f"{sum(sums) % 2**64:016x}" if len(sums) == len(receipts) else None
 
 
 def _add_rows(catalog: CatalogBuilder, upload: CompletedUpload, index: Index, first: int) -> None:
-    """The rows of the upload's shards, which are those of `index` from the `first` on."""
+    """Add the rows of the upload's shards, which are those of `index` from the `first` on."""
     from streamkit.catalog.scan import scan_shard
 
     stores, jobs = upload.transaction.stores, upload.plan.jobs
     for job, saved in zip(jobs, Journal(stores).rows(jobs), strict=True):
-        numbers = range(first, first := first + len(upload.receipts[job].shards) // len(index.layers))
+        count = len(upload.receipts[job].shards) // len(index.layers)
+        numbers = range(first, first + count)
+        first += count
         for rows in saved or (scan_shard(stores[0], index, number) for number in numbers):
             catalog.add(rows)
 
 
 def _report_skipped(transaction: Transaction, skipped: list[Skip]) -> None:
+    """List the skipped samples in a file beside the dataset, and warn of them."""
     store = transaction.stores[0]
     lines = [json.dumps(skip._asdict()) for skip in skipped]
     appending = transaction.base and lines and store.exists(REPORT_NAME)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import json
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -20,7 +20,7 @@ from streamkit.stores import Store
 from streamkit.stores.faults import ForbiddenError
 from streamkit.threads import threaded
 from streamkit.write.commit.lock import PublishLock
-from streamkit.write.commit.transaction import Mode, Transaction, delete_files, names_in
+from streamkit.write.commit.transaction import Mode, Transaction, delete_files, listed_files
 from streamkit.write.encode.sink import Receipt
 
 if TYPE_CHECKING:
@@ -36,16 +36,18 @@ LEFTOVER = re.compile(r"\.(shard|catalog|ledger|index)\..*\.[0-9a-f]{8}\.partial
 
 
 def fingerprint(*values: object) -> str:
+    """A short hash of bytes and JSON values. Jobs and uploads are named by it."""
     parts = (v if isinstance(v, bytes) else json.dumps(v, sort_keys=True).encode() for v in values)
     return digest(OWN_HASH, parts)
 
 
-def version_of(index: Index | None) -> str:
-    return fingerprint(index.fingerprint, index.metadata, *layout_of(index)) if index else ""
+def dataset_fingerprint(index: Index | None) -> str:
+    """A fingerprint of a dataset's shards, notes and added columns. Empty if there is no dataset."""
+    return fingerprint(index.fingerprint, index.metadata, *added_schemas(index)) if index else ""
 
 
-def layout_of(index: Index | None) -> list[Any]:
-    """What an append must know of the added columns."""
+def added_schemas(index: Index | None) -> list[Any]:
+    """The schemas of the added columns, which an append must keep to."""
     return [column.schema.root.to_json() for column in index.added.values()] if index else []
 
 
@@ -64,23 +66,25 @@ class UploadPlan:
     ragged: Sequence[str]
     metadata: dict[str, Any]
     broken: list[Skip]
-    #: The `version_of` the dataset that was there when this was planned. Release 0.1 did not record it.
+    #: The `dataset_fingerprint` at the time of planning. Release 0.1 did not record it.
     planned_on: str | None = None
     #: Whether it is run with `part`, and so waits here for `merge`.
     in_parts: bool = False
-    #: Whether a rival kept it from being published. Its shards wait for a rerun, but it keeps nobody out.
-    lost: bool = False
+    #: Whether another writer published first. Its shards wait for a rerun, but it blocks no other upload.
+    superseded: bool = False
     #: The rows of the dataset that its samples take the place of.
     replaced: list[int] = field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "schema": [self.schema.root.to_json(), self.schema.names]}
+        body = {**vars(self), "schema": [self.schema.root.to_json(), self.schema.names]}
+        body["lost"] = body.pop("superseded")
+        return body
 
     @staticmethod
     def from_json(body: dict[str, Any]) -> UploadPlan:
         root, names = body["schema"]
         schema, broken = Schema(Field.from_json(root), tuple(names)), [Skip(*s) for s in body["broken"]]
-        body.update(schema=schema, broken=broken)
+        body.update(schema=schema, broken=broken, superseded=body.pop("lost", False))
         return UploadPlan(**body)
 
     def skipped(self, receipts: Mapping[str, Receipt]) -> list[Skip]:
@@ -104,11 +108,13 @@ class Journal:
     def load_plan(self) -> UploadPlan | None:
         return self._load(PLAN_NAME, UploadPlan.from_json)
 
-    def mark_lost(self, identity: str) -> None:
-        if (plan := self.load_plan()) and plan.identity == identity:
-            self.save_plan(replace(plan, lost=True))
+    def mark_superseded(self, identity: str) -> None:
+        plan = self.load_plan()
+        if plan and plan.identity == identity:
+            self.save_plan(replace(plan, superseded=True))
 
     def save_receipt(self, job: str, receipt: Receipt, schema: Schema) -> Receipt:
+        """Record a finished job. Returns the receipt without its catalog rows, to spare memory."""
         self._save(f"{job}.json", receipt.to_json(schema))
         return replace(receipt, rows=[])
 
@@ -129,15 +135,18 @@ class Journal:
         loaded = threaded(lambda job: self._load(f"{job}.json", Receipt.from_json), jobs)
         return {job: receipt for job, receipt in zip(jobs, list(loaded), strict=True) if receipt}
 
-    def still_stored(self, receipts: dict[str, Receipt]) -> dict[str, Receipt]:
-        """The receipts whose shards are in every store."""
-        for store in self.stores if receipts else ():
+    def still_stored(self, found: Mapping[str, Receipt], jobs: Iterable[str]) -> dict[str, Receipt]:
+        """The receipts `found` for these `jobs` whose shards are in every store."""
+        receipts = {job: found[job] for job in jobs if job in found}
+        if not receipts:
+            return {}
+        for store in self.stores:
             try:
                 there = {(entry.name, entry.size) for entry in store.entries(recursive=False)}
             except ForbiddenError:  # it may not be listed, so ask for each
                 files = [shard.stored for receipt in receipts.values() for shard in receipt.shards]
-                found = threaded(store.exists, [file.name for file in files])
-                there = {file[:2] for file, exists in zip(files, found, strict=True) if exists}
+                present = threaded(store.exists, [file.name for file in files])
+                there = {file[:2] for file, exists in zip(files, present, strict=True) if exists}
             receipts = {j: r for j, r in receipts.items() if all(s.stored[:2] in there for s in r.shards)}
         return receipts
 
@@ -160,9 +169,12 @@ class Journal:
             there = []
             with suppress(ForbiddenError):
                 there = [entry.name for entry in store.entries(recursive=False)]
-            delete_files(store, written.union(filter(CATALOG_NAME.fullmatch, there)) - names_in(index), lock)
-            for name in filter(LEFTOVER.fullmatch, there if store.folder else ()):
-                store.delete(name)
+            delete_files(
+                store, written.union(filter(CATALOG_NAME.fullmatch, there)) - listed_files(index), lock
+            )
+            if store.folder:
+                for name in filter(LEFTOVER.fullmatch, there):
+                    store.delete(name)
         names = set(self._names()) - {PLAN_NAME}
         self._folder.delete(PLAN_NAME)
         list(threaded(self._folder.delete, names))
@@ -183,11 +195,12 @@ class Journal:
         self._folder.write(name, json.dumps(document).encode())
 
     def _load(self, name: str, parse: Callable[[dict[str, Any]], T]) -> T | None:
-        """None if the file is missing or damaged, which only means that its work is done again."""
+        """Read and `parse` a file. None if it is missing or damaged, so that its work is done again."""
         try:
             with self._folder.looking_for(name):
                 body = json.loads(self._folder.read(name))
-            if (version := body.pop("version")) != JOURNAL_VERSION:
+            version = body.pop("version")
+            if version != JOURNAL_VERSION:
                 raise StateError(
                     f"{self._folder.url_of(name)} has format version {version!r}: another release of "
                     "streamkit began this upload. Finish it with that release, or delete "

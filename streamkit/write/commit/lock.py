@@ -1,4 +1,4 @@
-"""Taking turns at publishing, so that no writer deletes a shard that another is about to list."""
+"""The lock for publishing, which keeps a writer from deleting a shard that another is about to list."""
 
 import logging
 import os
@@ -25,10 +25,10 @@ _jitter = random.SystemRandom()  # leaves the caller's generator alone
 
 
 class PublishLock:
-    """A turn at some folders, for the moment in which their indexes are replaced and old files deleted.
+    """A lock on some folders, held while their indexes are replaced and old files are deleted.
 
-    A writer stores a marker file, and has the turn if it then lists no other. A marker that stays for a third
-    of `stall_timeout` is taken for a dead writer's and removed, so a holder asks `held()` before each step.
+    A writer stores a marker file, and holds the lock if it then lists no other. A marker that stays for a
+    third of `stall_timeout` is removed as a dead writer's, so a holder asks `held()` before each step.
 
     On a disk it first takes `flock`, which dies with its holder. That may reach no further than this machine,
     as on NFS and Lustre, but it shows that a marker from here whose process has ended is a dead writer's.
@@ -55,13 +55,12 @@ class PublishLock:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         with self._flocks:
-            if (
-                self.certain or kind is not KeyboardInterrupt
-            ):  # which must not wait for a store that has stalled
+            # Ctrl-C must not wait for a store that has stalled.
+            if self.certain or kind is not KeyboardInterrupt:
                 self._unmark()
 
     def held(self, store: Store) -> bool:
-        """Whether the turn at `store` is still ours."""
+        """Whether this writer still holds the lock on `store`."""
         return all(each.exists(self._marker) for each in self._marked if each.url == store.url)
 
     def _flock(self, store: Store, stack: ExitStack) -> bool:
@@ -77,6 +76,7 @@ class PublishLock:
         return True
 
     def _mark_when_free(self, stores: list[Store]) -> None:
+        """Wait until no other writer has a marker in `stores`, and leave ours in each."""
         first_seen: dict[tuple[Store, str], float] = {}
         dead: set[tuple[Store, str]] = set()
         while True:
@@ -134,6 +134,7 @@ def _machine() -> str:
 
 
 def _has_ended_here(marker: str) -> bool:
+    """Whether a marker is from a process of this machine that has ended."""
     *_, machine, pid = marker.split(".")
     return machine == _machine() and pid.isdecimal() and not system.is_running(int(pid))
 

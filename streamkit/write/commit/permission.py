@@ -10,7 +10,7 @@ from streamkit.mds.index import INDEX_NAME, Index, find_splits
 from streamkit.mds.stored import Datasets
 from streamkit.sources.files.names import SPLIT_NAMES, SPLIT_WORD
 from streamkit.stores import Store
-from streamkit.write.commit.transaction import Mode, Transaction, current_index, names_in
+from streamkit.write.commit.transaction import Mode, Transaction, current_index, listed_files
 
 #: In a split's metadata: the shares by which its source was divided.
 SHARES = "shares"
@@ -21,12 +21,16 @@ def is_split(folder: str, index: Index | None) -> bool:
 
 
 def other_splits(root: Store, names: Collection[str]) -> list[Index]:
-    """Those beside the splits `names` of `root`; or beside `root` itself, if it is named like `val2017`."""
+    """The indexes of the splits in `root` other than `names`.
+
+    If `root` is itself the dataset, and is named like `val2017`, they are those of the folders beside it.
+    """
     if "" not in names:
         found = {name: current_index(root.child(name)) for name in find_splits(root) if name not in names}
         return [index for name, index in found.items() if index and is_split(name, index)]
     own = _own_name(root)
-    if word := SPLIT_WORD.search(own):
+    word = SPLIT_WORD.search(own)
+    if word:
         cased = str.upper if word[0].isupper() else str.title if word[0].istitle() else str.lower
         others = {own.replace(word[0], cased(name), 1) for name in SPLIT_NAMES} - {own}
         with suppress(StoreError):  # the right to write here may be all that there is
@@ -34,21 +38,26 @@ def other_splits(root: Store, names: Collection[str]) -> list[Index]:
     return []
 
 
-def _divided_with(root: Store, index: Index) -> Datasets:
-    """If `root` is the folder of a split that `--split` made: the others that it made."""
-    names = index.metadata.get(SHARES, {}).keys() - {own := index.metadata.get("split")}
+def _sibling_splits(root: Store, index: Index) -> Datasets:
+    """The other splits of the same upload, if `root` is the folder of one that `--split` made."""
+    own = index.metadata.get("split")
+    if _own_name(root) != own:
+        return {}
     found = {}
     with suppress(StoreError):  # the right to write here may be all that there is
-        for name in sorted(names) if _own_name(root) == own else ():
-            if other := current_index(store := root.sibling(name)):
+        for name in sorted(index.metadata.get(SHARES, {}).keys() - {own}):
+            store = root.sibling(name)
+            other = current_index(store)
+            if other:
                 found[name] = store, other
     return found
 
 
 def stored_splits(root: Store, transaction: Callable[[str], Transaction]) -> Datasets:
     """The datasets whose keys an append to `root` must keep to."""
-    if top := transaction("").current:
-        return {"": (root, top), **_divided_with(root, top)}
+    top = transaction("").current
+    if top:
+        return {"": (root, top), **_sibling_splits(root, top)}
     found = {name: transaction(name).current for name in find_splits(root)}
     return {
         name: (root.child(name), index) for name, index in found.items() if index and is_split(name, index)
@@ -58,8 +67,10 @@ def stored_splits(root: Store, transaction: Callable[[str], Transaction]) -> Dat
 def shares_for_append(
     stored: Datasets, asked: dict[str, float] | None, source_splits: Collection[str]
 ) -> dict[str, float] | None:
-    """Those that the dataset was divided by, unless one split is asked for or the source has its own."""
-    for store, index in () if "" in stored else stored.values():
+    """The shares that divide an append: the recorded ones, unless the splits are named."""
+    if "" in stored:
+        return asked
+    for store, index in stored.values():
         recorded: dict[str, float] = index.metadata.get(SHARES, {})
         if recorded and asked is None and list(source_splits) == [""]:
             return recorded
@@ -87,18 +98,20 @@ def neighbour_notes(
     """
     top = current_index(root)
     if "" in names and top:
-        for store, _ in _divided_with(root, top).values() if mode == "overwrite" else ():
-            raise _left_behind(store.url, [top.metadata["split"]])
+        if mode == "overwrite":
+            for store, _ in _sibling_splits(root, top).values():
+                raise _left_behind(store.url, [top.metadata["split"]])
         return []
     others = {name: current_index(root.child(name)) for name in find_splits(root) if name not in names}
     if "" in names:
-        if hidden := [name for name, index in others.items() if is_split(name, index)]:
+        hidden = [name for name, index in others.items() if is_split(name, index)]
+        if hidden:
             raise ConfigError(
                 f"{root.url} holds the split(s) {', '.join(hidden)}, which a dataset without splits would "
                 "hide. Delete them first, name a split for it (--split NAME), or choose another place."
             )
         return []
-    if top and not all("/" in shard.stored.name for shard in top.shards):
+    if top and not _is_merged(top):
         raise ConfigError(
             f"{root.url} holds a dataset without splits, which would hide {', '.join(names)}. Delete it "
             "first, or choose another place."
@@ -142,7 +155,7 @@ def check_copy(copy: Transaction, index: Index) -> None:
     if old is None or index.descends_from(old):
         return
     for column, added in old.added.items():
-        if not {shard.stored.name for shard in added.shards} <= names_in(index):
+        if not {shard.stored.name for shard in added.shards} <= listed_files(index):
             raise DatasetExistsError(
                 f"{url} has a column {column!r} of its own. Add --overwrite to replace the whole dataset."
             )
@@ -156,12 +169,12 @@ def check_copy(copy: Transaction, index: Index) -> None:
 def check_merge(store: Store, old: Index) -> None:
     """Refuse to merge over anything but an earlier merge."""
     for name, column in old.added.items():
-        if not all("/" in shard.stored.name for shard in column.shards):
+        if not _is_merged(column):
             raise ConfigError(
                 f"The column {name!r} was added to {store.url} as a whole, and a new merge would lose "
                 f"it. Delete {store.url_of(INDEX_NAME)}, merge, and add the column again."
             )
-    if old.ledger or not all("/" in shard.stored.name for shard in old.shards):
+    if old.ledger or not _is_merged(old):
         raise ConfigError(
             f"{store.url} holds a dataset of its own, or changes that a new merge would undo. Append to it, "
             "or move it into a folder there first."
@@ -175,6 +188,11 @@ def check_not_merged(store: Store) -> None:
         merged = current_index(above) if store.url.rstrip("/").count("/") > 2 or store.folder else None
         if merged and any(shard.stored.name.startswith(f"{_own_name(store)}/") for shard in merged.shards):
             raise ConfigError(f"{store.url} is a part of the merged dataset {above.url}. Change that one.")
+
+
+def _is_merged(index: Index) -> bool:
+    """Whether all of an index's shards lie in subfolders, as a merge leaves them."""
+    return all("/" in shard.stored.name for shard in index.shards)
 
 
 def _own_name(store: Store) -> str:

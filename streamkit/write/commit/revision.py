@@ -44,16 +44,21 @@ def revised(
     new_rows: Callable[[int, pa.Table], pa.Table],
     deleted: Mapping[int, Iterable[int]] = {},
 ) -> Revision:
-    """`new_rows` gives a shard's rows from its number and those that it had, less the `deleted`."""
+    """The index `after`, with a new catalog and a ledger of how that differs from the one `before`.
+
+    `new_rows` gives a shard's rows from its number and from the rows that it had, less the `deleted`.
+    """
     if not before.catalog:
         return Revision(after, None, None)
     catalog, changes, first = CatalogBuilder(), list[Any](), 0
     for number, old in enumerate(CatalogFile.fetch(store, before).by_shard()):
-        if gone := sorted(deleted.get(number, ())):
+        gone = sorted(deleted.get(number, ()))
+        if gone:
             changes += deletions(first, old, np.array(gone))
             catalog.add(new_rows(number, old.filter(~np.isin(np.arange(len(old)), gone))))
         else:
-            catalog.add(new := new_rows(number, old))
+            new = new_rows(number, old)
+            catalog.add(new)
             changes += differences(first, old, new)
         first += len(old)
     ledger = Ledger.fetch(store, before).extended(changes, before.version + 1) if changes else None
@@ -73,26 +78,27 @@ def by_shard(index: Index, rows: Ints) -> dict[int, dict[int, int]]:
 
 
 class Edits:
-    """Corrections or deletions in one dataset. A shard that is rewritten stays so, through any kill."""
+    """Applies corrections or deletions to one dataset. A rerun after a kill keeps the rewritten shards."""
 
     def __init__(self, transaction: Transaction, edits: Mapping[int, ShardEdit]) -> None:
         assert transaction.base is not None
         self.transaction, self._base, self._edits = transaction, transaction.base, edits
         self._files = files_by_shard(self._base)
         self.journal = Journal(transaction.stores, EDIT_FOLDER)
-        self._jobs = {n: fingerprint(n, self._files[n], *_spelled(edit)) for n, edit in edits.items()}
+        self._jobs = {n: fingerprint(n, self._files[n], *_identity(edit)) for n, edit in edits.items()}
         self._found = self.journal.load_receipts()
-        self._receipts = self.journal.still_stored(
-            {job: self._found[job] for job in self._jobs.values() if job in self._found}
-        )
+        self._receipts = self.journal.still_stored(self._found, self._jobs.values())
 
     @staticmethod
     def deleting(transaction: Transaction, rows: Ints) -> Edits:
+        """The edits that delete these `rows` of the dataset."""
         assert transaction.base is not None
         found = by_shard(transaction.base, np.unique(rows))
         return Edits(transaction, {number: ShardEdit(deleted=own.keys()) for number, own in found.items()})
 
     def write(self, progress: bool = False) -> Edits:
+        """Rewrite the shards that no earlier run has rewritten."""
+
         def run(number: int) -> tuple[str, Receipt]:
             receipt = rewrite(self.transaction.stores, self._base, number, self._edits[number])
             return self._jobs[number], self.journal.save_receipt(
@@ -105,6 +111,7 @@ class Edits:
         return self
 
     def revision(self) -> Revision:
+        """What to commit, once `write` is done."""
         files, shapes = list(self._files), Shapes()
         for number, job in self._jobs.items():
             files[number] = self._receipts[job].shards
@@ -127,12 +134,13 @@ class Edits:
 
     def clear(self, index: Index, lock: PublishLock) -> None:
         """Remove the journal, now that `index` is published."""
-        if receipts := [*self._found.values(), *self._receipts.values()]:
+        receipts = [*self._found.values(), *self._receipts.values()]
+        if receipts:
             self.journal.remove(receipts, index, lock)
 
 
-def _spelled(edit: ShardEdit) -> Iterator[object]:
-    """For its job's name."""
+def _identity(edit: ShardEdit) -> Iterator[object]:
+    """The values that name the job of an edit."""
     yield sorted(edit.deleted)
     for row, own in edit.corrected.items():
         yield row, own.nulls, {name: len(cell) for name, cell in own.cells.items()}

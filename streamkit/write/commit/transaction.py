@@ -76,7 +76,7 @@ def current_index(store: Store) -> Index | None:
     return found if isinstance(found, Index) else None
 
 
-def holds(index: Index | None, identity: str) -> bool:
+def has_upload(index: Index | None, identity: str) -> bool:
     """Whether the upload of this identity is already part of the dataset."""
     return index is not None and identity in index.metadata.get("uploads", ())
 
@@ -92,6 +92,7 @@ def appended(base: Index | None, new: Index, identity: str | None = None) -> Ind
 
 
 def occupied(store: Store) -> DatasetExistsError:
+    """The error for a destination that already holds a dataset."""
     return DatasetExistsError(
         f"{store.url} already holds a dataset. Choose another place, or ask to add to it "
         "(mode='append', --append) or to replace it (mode='overwrite', --overwrite)."
@@ -104,6 +105,7 @@ def check_mode(mode: Mode) -> None:
 
 
 def overtaken(store: Store) -> OvertakenError:
+    """The error for a writer whose dataset another has changed in the meantime."""
     return OvertakenError(
         f"Another writer published to {store.url} in the meantime, and its dataset stands. "
         "Run this one again, or give each writer its own folder and merge them."
@@ -143,15 +145,24 @@ class Transaction:
                 )
 
     def check_ready(self, shards: Sequence[ShardInfo] = ()) -> None:
-        """`publish`'s checks, for one who would stop before the first of several datasets, not among them."""
+        """Raise if the index has changed, or `shards` are missing.
+
+        `publish` checks this too. A writer of several datasets calls it for all before it publishes the
+        first.
+        """
         for store, before in self._before.items():
             if _state(store) != before:
                 raise overtaken(store)
-            _confirm(store, [shard.stored for shard in shards])
+            _check_stored(store, [shard.stored for shard in shards])
 
     def check_shard(self, shard: ShardInfo) -> None:
-        """Only a cut-short run of this very job may have left a mirror's index, and that lists this shard."""
-        for store, left in self._replaced.items() if self.mode != "overwrite" else ():
+        """Refuse early if a mirror holds another dataset.
+
+        Only an interrupted run of this very job may have left an index there, and that index lists `shard`.
+        """
+        if self.mode == "overwrite":
+            return
+        for store, left in self._replaced.items():
             if left != self.base and shard not in left.all_shards:
                 raise occupied(store)
 
@@ -212,7 +223,7 @@ class Transaction:
             if found != before and not _same(found, new):  # a rival that made the same dataset did our work
                 raise overtaken(store)
             # Any that is there by now belongs to the old index, or to a writer that is about to lose.
-            catalogs[store] = set(filter(CATALOG_NAME.fullmatch, _confirm(store, _files_of(new))))
+            catalogs[store] = set(filter(CATALOG_NAME.fullmatch, _check_stored(store, _files_of(new))))
         for store in reversed(self.stores):
             if not lock.held(store):
                 raise overtaken(store)
@@ -232,14 +243,15 @@ class Transaction:
                     "index lists."
                 )
         for store, before in self._before.items():
-            unused = (names_in(before) | catalogs[store]) - names_in(new)
+            unused = (listed_files(before) | catalogs[store]) - listed_files(new)
             is_pruned = isinstance(before, Index) and _continues(new, before)
-            if kept := delete_files(store, unused, lock, is_pruned):
+            kept = delete_files(store, unused, lock, is_pruned)
+            if kept:
                 log.warning("%d replaced shards in %s were not ours to delete.", kept, store.url)
         return new
 
     def _write_index(self, store: Store, guarded: Store | None, data: bytes) -> None:
-        """Write over the index that was there. If another has come, ours or a rival's, the caller looks."""
+        """Write the index by compare-and-swap where the store can. The caller checks who won."""
         replaceable, tried = (self._before[store], "damaged"), False  # our own try may be damaged on its way
 
         def attempt(_: Store) -> None:
@@ -276,7 +288,7 @@ def _next_version(current: Index, index: Index, change: str, deleted: int, files
     version = index.as_version(change, index.samples + deleted)
     return replace(
         index,
-        retired=tuple(sorted({name, *names_in(current)} - passed_on)),
+        retired=tuple(sorted({name, *listed_files(current)} - passed_on)),
         versions=(*earlier, last._replace(file=name), version),
         ledger=current.ledger,
     )
@@ -290,7 +302,7 @@ def _files_of(state: IndexState) -> list[FileInfo]:
     return state.files if isinstance(state, Index) else []
 
 
-def names_in(state: IndexState) -> set[str]:
+def listed_files(state: IndexState) -> set[str]:
     """The files that an index keeps from being deleted."""
     return {file.name for file in _files_of(state)}.union(state.retired if isinstance(state, Index) else ())
 
@@ -299,19 +311,19 @@ def _continues(found: IndexState, start: IndexState) -> bool:
     """Whether `found` is a later version of `start`."""
     if not isinstance(found, Index) or not isinstance(start, Index):
         return False
-    has_uploads = all(holds(found, identity) for identity in start.metadata.get("uploads", ()))
+    has_uploads = all(has_upload(found, identity) for identity in start.metadata.get("uploads", ()))
     return found.version > start.version and found.descends_from(start) and has_uploads
 
 
 def _same(found: IndexState, new: IndexState) -> bool:
-    """Not `==`: `read_index` may add types from the shards to what the file says."""
+    """Whether two indexes are the same file. `==` will not do, as `read_index` may add types from shards."""
     if isinstance(found, Index) and isinstance(new, Index):
         compared = attrgetter("all_shards", "metadata", "catalog", "versions")
         return bool(compared(found) == compared(new))
     return found == new
 
 
-def _confirm(store: Store, files: Sequence[FileInfo]) -> Iterable[str]:
+def _check_stored(store: Store, files: Sequence[FileInfo]) -> Iterable[str]:
     """Raises unless `files` are in the store. Gives the names that it listed there."""
     nested = any("/" in file.name for file in files)
     try:
@@ -331,7 +343,10 @@ def _confirm(store: Store, files: Sequence[FileInfo]) -> Iterable[str]:
 
 
 def delete_files(store: Store, names: Collection[str], lock: PublishLock, is_pruned: bool = False) -> int:
-    """Delete files while the turn is ours. Others' shards stay unless pruned, and their count is returned."""
+    """Delete files while the lock is held, and return how many were left.
+
+    Shards that another library wrote, or that belong to a merged part, are left unless `is_pruned`.
+    """
 
     def delete(name: str) -> None:
         if lock.held(store):  # the next writer may store the same shard, under the same name

@@ -9,25 +9,25 @@ from typing import Any
 import numpy as np
 
 from streamkit.errors import ConfigError, SampleError
-from streamkit.mds.codecs.arrays import is_ml_dtype, is_tensor, to_tensor
-from streamkit.mds.columns import JsonValue, columns_in, with_columns
+from streamkit.mds.codecs.arrays import is_dense, is_ml_dtype, is_tensor, to_tensor
+from streamkit.mds.columns import columns_in, unwrapped, with_columns
 from streamkit.quoting import flag
 
 _INTEGERS = [np.iinfo(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _RANGES = {limits.dtype.name: f"{limits.min:,} to {limits.max:,}" for limits in _INTEGERS}
-KINDS = ("float16", *_RANGES, "bytes")
+CAST_TYPES = ("float16", *_RANGES, "bytes")
 # k/255 and k*(1/255) differ in the last bits of a float32, and both are the pixel k.
 _PIXEL_TOLERANCE = 1e-4
 
 
 def _is_array(value: Any) -> bool:
-    """numpy's scalars count: they are what the rows of a 1-D array are."""
+    """Whether `value` is a tensor, an array, or one of numpy's scalars, as a 1-D array's rows are."""
     return is_tensor(value) or isinstance(value, np.ndarray | np.number | np.bool_)
 
 
 def _castable(value: Any) -> Any:
     """An array as it is, and Python's numbers, or lists of them, as one. Anything else is None."""
-    value = value.value if isinstance(value, JsonValue) else value
+    value = unwrapped(value)
     if not isinstance(value, list | int | float):
         return value if _is_array(value) else None
     try:
@@ -44,12 +44,8 @@ def _castable(value: Any) -> Any:
 
 
 def _is_dense(value: Any) -> bool:
-    """Any other is left as it is, for the encoder to refuse with its remedy."""
-    if not is_tensor(value):
-        return not isinstance(value, np.ma.MaskedArray)
-    return str(value.layout) == "torch.strided" and not (
-        value.is_quantized or value.is_nested or value.is_meta
-    )
+    """Whether an array can be cast. Any other is left for the encoder to refuse, with its remedy."""
+    return is_dense(value) if is_tensor(value) else not isinstance(value, np.ma.MaskedArray)
 
 
 def _numbers(value: Any) -> np.ndarray:
@@ -79,6 +75,7 @@ def _as_integers(values: np.ndarray, kind: str) -> np.ndarray | None:
 
 
 def _scale(columns: Sequence[np.ndarray]) -> int | None:
+    """The factor, 1 or 255, by which all these arrays become uint8 without loss. None if neither does."""
     return next((s for s in (1, 255) if all(_as_bytes(values, s) is not None for values in columns)), None)
 
 
@@ -91,6 +88,7 @@ class Casts:
 
     @staticmethod
     def fitted(asked: Mapping[str, str], samples: Sequence[Any]) -> "Casts":
+        """Check the casts that were `asked` against some `samples`, and choose each one's scale."""
         found = _by_column(samples if asked else ())
         rules = {}
         for column, kind in sorted(asked.items()):
@@ -110,17 +108,19 @@ class Casts:
 
     def apply(self, sample: Any, label: str, errors: dict[str, float]) -> Any:
         """`sample` with its columns cast. `errors` keeps the largest rounding in each."""
-        cast = {
-            column: self._cast(column, array, label, errors)
-            for column, value in (columns_in(sample) if self.rules else ())
-            if column in self.rules and (array := _castable(value)) is not None and _is_dense(array)
-        }
+        if not self.rules:
+            return sample
+        cast = {}
+        for column, value in columns_in(sample):
+            array = _castable(value) if column in self.rules else None
+            if array is not None and _is_dense(array):
+                cast[column] = self._cast(column, array, label, errors)
         return with_columns(sample, cast)
 
     def apply_all(self, samples: Sequence[Any], errors: dict[str, float]) -> list[Any]:
-        """The same, but many times faster for lists of tokens. Its errors name no sample."""
+        """As `apply`, but many times faster for lists of tokens. Its errors name no sample."""
         others = dict(self.rules)
-        for column, (kind, scale) in self.rules.items() if samples else ():
+        for column, (kind, scale) in self.rules.items():
             with suppress(TypeError, LookupError):  # it has other values, or is nested
                 if kind in _RANGES and scale == 1 and all(type(sample[column]) is list for sample in samples):
                     code = np.dtype(kind).char  # `array` refuses floats and overflows, where numpy would not
@@ -159,6 +159,7 @@ class Casts:
 
 
 def _as_half(values: np.ndarray, column: str, errors: dict[str, float]) -> np.ndarray | None:
+    """`values` as float16, or None if they overflow it or are integers that it would round."""
     with np.errstate(over="ignore", invalid="ignore"):
         half = values.astype(np.float16)
         error = float(np.max(np.abs(half - values), initial=0, where=np.isfinite(values)))
@@ -172,7 +173,8 @@ def _by_column(samples: Sequence[Any]) -> dict[str, list[Any]]:
     found: dict[str, list[Any]] = {}
     for sample in samples:
         for column, value in columns_in(sample):
-            if (array := _castable(value)) is not None:
+            array = _castable(value)
+            if array is not None:
                 found.setdefault(column, []).append(array)
     return found
 

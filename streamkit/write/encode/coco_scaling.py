@@ -7,7 +7,7 @@ import numpy as np
 
 from streamkit.errors import SampleError
 from streamkit.mds.annotated import Size
-from streamkit.mds.columns import JsonValue
+from streamkit.mds.columns import JsonValue, unwrapped
 from streamkit.media.outlines import pack_counts, unpack_counts
 from streamkit.sources.base import cause_of
 
@@ -17,8 +17,8 @@ Factors = tuple[float, float]
 
 def scaled_annotations(sample: Mapping[str, Any], before: Size, after: Size, label: str) -> dict[str, Any]:
     """The columns `annotations` and `info` of a sample whose image goes from one size to another."""
-    info, annotations = (getattr(sample.get(n), "value", sample.get(n)) for n in ("info", "annotations"))
-    info, x, y = info or {}, after[0] / before[0], after[1] / before[1]
+    info, annotations = unwrapped(sample.get("info")) or {}, unwrapped(sample.get("annotations"))
+    x, y = after[0] / before[0], after[1] / before[1]
     try:
         stated = {side: float(info[side]) for side in ("width", "height") if info.get(side)}
         sizes = {side: round(stated[side] * (x if side == "width" else y)) for side in stated}
@@ -34,9 +34,8 @@ def _scaled(annotation: dict[str, Any], factors: Factors) -> dict[str, Any]:
     for name, value in annotation.items():
         if not value:
             continue
-        if name in ("bbox", "point") or name.endswith(
-            ("_box", "_bbox")
-        ):  # COCO-WholeBody has `face_box` and others
+        # COCO-WholeBody has `face_box` and others.
+        if name in ("bbox", "point") or name.endswith(("_box", "_bbox")):
             scaled[name] = _points(value, factors)
         elif name == "keypoints" or name.endswith("_kpts"):
             scaled[name] = _points(value, (*factors, 1))  # the third number is the visibility
@@ -50,7 +49,7 @@ def _scaled(annotation: dict[str, Any], factors: Factors) -> dict[str, Any]:
 
 
 def _points(values: list[Any], factors: tuple[float, ...]) -> list[Any]:
-    """Coordinates in a row, or lists of such rows."""
+    """Scale a flat list of coordinates, or lists of such lists."""
     if not isinstance(values, list):
         raise ValueError(f"{values!r:.60} is not a list of coordinates")
     if all(isinstance(value, list) for value in values):
@@ -62,19 +61,19 @@ def _points(values: list[Any], factors: tuple[float, ...]) -> list[Any]:
 
 
 def _scaled_rle(rle: dict[str, Any], factors: Factors) -> dict[str, Any]:
-    """Runs of 0s and 1s in turn, column by column. Each new pixel takes the old one under its centre."""
+    """Scale a mask in run lengths, by nearest neighbour. Its runs go down each column in turn."""
     (height, width), packed = rle["size"], isinstance(rle["counts"], str)
     counts = np.array(unpack_counts(rle["counts"]) if packed else rle["counts"], np.int64)
     if counts.sum() != height * width or counts.min() < 0:
         raise ValueError(f"its run lengths do not add up to {height}x{width}")
-    columns, rows = centres(width, factors[0]), centres(height, factors[1])
+    columns, rows = nearest_pixels(width, factors[0]), nearest_pixels(height, factors[1])
     inside = np.searchsorted(counts.cumsum(), (columns[:, None] * height + rows).ravel(), "right") % 2
     changes = np.flatnonzero(np.diff(inside, prepend=0))
     runs = np.diff(changes, prepend=0, append=len(inside)).tolist()
     return rle | {"size": [len(rows), len(columns)], "counts": pack_counts(runs) if packed else runs}
 
 
-def centres(length: int, factor: float) -> np.ndarray:
+def nearest_pixels(length: int, factor: float) -> np.ndarray:
     """The old pixel under the centre of each new one."""
     count = max(1, round(length * factor))
     return (2 * np.arange(count) + 1) * length // (2 * count)

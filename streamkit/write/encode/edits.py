@@ -11,7 +11,7 @@ from streamkit.mds.shard import ShardBuilder
 from streamkit.mds.stored import stored_samples
 from streamkit.stores import Store
 from streamkit.stores.store import Buffer
-from streamkit.write.encode.sink import Receipt, ShardSink, assembled
+from streamkit.write.encode.sink import Receipt, ShardSink, assemble_sample
 
 
 class Correction(NamedTuple):
@@ -24,7 +24,7 @@ class Correction(NamedTuple):
 
     @staticmethod
     def of(schema: Schema, sample: EncodedSample) -> "Correction":
-        fields = frozenset(field.name for _, child in schema.root.children for field in child.walk())
+        fields = schema.root.all_names() - {schema.root.name}
         cells = {name: bytes(cell) for name, cell in Decoder(schema).split(sample.data).items()}
         return Correction(fields, cells, sample.nulls, sample.shapes)
 
@@ -47,7 +47,7 @@ def rewrite(stores: list[Store], index: Index, number: int, edit: ShardEdit) -> 
             receipt.shards.append(old)
             continue
         # A column that was replaced stays as it is, for mosaicml-streaming.
-        whole = Layer(layer, frozenset(field.name for field in layer.schema.root.walk()))
+        whole = Layer(layer, layer.schema.root.all_names())
         builder = ShardBuilder(layer.schema)
         for sample in _edited(layer.schema, stored_samples(stores[0], [whole], number), edit, fields):
             builder.add(sample)
@@ -63,6 +63,7 @@ def _edited(
     edit: ShardEdit,
     fields: frozenset[str],
 ) -> Iterator[EncodedSample]:
+    """A layer's stored `samples` with `edit` applied to the layer's `fields`."""
     for row, (cells, nulls) in enumerate(samples):
         if row in edit.corrected:
             new = edit.corrected[row]
@@ -70,6 +71,6 @@ def _edited(
             cells = {**cells, **{name: cell for name, cell in new.cells.items() if name in changed}}
             nulls = [*(n for n in nulls if n not in changed), *(n for n in new.nulls if n in changed)]
             shapes = {name: shape for name, shape in new.shapes.items() if name in changed}
-            yield assembled(schema, cells, nulls)._replace(shapes=shapes)
+            yield assemble_sample(schema, cells, nulls)._replace(shapes=shapes)
         elif row not in edit.deleted:
-            yield assembled(schema, cells, nulls)
+            yield assemble_sample(schema, cells, nulls)

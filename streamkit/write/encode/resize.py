@@ -13,18 +13,18 @@ from PIL.ExifTags import Base as Tag
 from streamkit.errors import ConfigError, SampleError
 from streamkit.mds.annotated import Size, size_of
 from streamkit.mds.codecs.arrays import is_tensor, to_tensor
-from streamkit.mds.columns import columns_in, with_columns
+from streamkit.mds.columns import columns_in, unwrapped, with_columns
 from streamkit.mds.index import Index
 from streamkit.mds.kinds import PHOTO, Kinds, columns_of_kind, named_like_places
 from streamkit.mds.meaning import Meaning
+from streamkit.media import jpeg
 from streamkit.media.files import ImageFile, is_one_frame, original_bytes
 from streamkit.media.orientation import SIDEWAYS, orientation_of
 from streamkit.media.pixels import open_image
 from streamkit.quoting import flag
 from streamkit.sources.base import cause_of
-from streamkit.write.encode.coco_scaling import centres, scaled_annotations
+from streamkit.write.encode.coco_scaling import nearest_pixels, scaled_annotations
 
-_JPEG_FORMATS = ("JPEG", "MPO")
 _JPEG_QUALITY = 92  # 90 loses more than the benchmark allows, and 95 is a third larger and slower to decode
 _SAMPLES_JUDGED = 8
 
@@ -44,7 +44,8 @@ def parse_resize(resize: Mapping[str, int | str] | None) -> dict[str, ResizeRule
         raise ConfigError(f"resize={resize!r} is not understood. Give a dict, as in {{'image': 256}}.")
     rules = {}
     for column, size in (resize or {}).items():
-        if not (match := re.fullmatch(r"([1-9]\d{0,8})(?::(photo|mask))?", str(size).strip())):
+        match = re.fullmatch(r"([1-9]\d{0,8})(?::(photo|mask))?", str(size).strip())
+        if not match:
             raise ConfigError(
                 f"Cannot resize {column!r} to {size!r}. Give the shorter side in pixels, such as 256; the "
                 "other side follows. 256:mask or 256:photo also says what the column holds."
@@ -53,7 +54,7 @@ def parse_resize(resize: Mapping[str, int | str] | None) -> dict[str, ResizeRule
     return rules
 
 
-def continued(asked: Mapping[str, ResizeRule], base: Index) -> dict[str, ResizeRule]:
+def with_stored_kinds(asked: Mapping[str, ResizeRule], base: Index) -> dict[str, ResizeRule]:
     """`asked`, with a column's kind as the dataset that is appended to has it."""
     earlier = parse_resize(base.metadata.get("resize"))
     return {c: rule._replace(kind=rule.kind or earlier.get(c, rule).kind) for c, rule in asked.items()}
@@ -70,7 +71,10 @@ class Resizer:
     def fitted(
         asked: Mapping[str, ResizeRule], samples: Sequence[Any], meaning: Meaning, given: Kinds
     ) -> "Resizer":
-        """Refuses if something may belong to a photo, and cannot follow it. The `given` kinds settle that."""
+        """Check the rules that were `asked` against some `samples`, and decide each column's kind.
+
+        Refuses a column that may belong to a photo and cannot follow it, unless its kind is `given`.
+        """
         if not asked or not samples:
             return Resizer({}, meaning)
         rows, rules = [dict(columns_in(sample)) for sample in samples], {}
@@ -88,15 +92,15 @@ class Resizer:
             )
         resizer = Resizer(rules, meaning)
         for row in rows[:: -(-len(rows) // _SAMPLES_JUDGED)]:
-            resizer._refuse_what_is_left(row, given)
+            resizer._check_nothing_is_left_behind(row, given)
         return resizer
 
-    def _refuse_what_is_left(self, row: Mapping[str, Any], given: Kinds) -> None:
+    def _check_nothing_is_left_behind(self, row: Mapping[str, Any], given: Kinds) -> None:
         kinds, scaled = self.meaning.kinds, ("annotations", "info") if self.meaning.is_coco else ()
         places = named_like_places(row)
         for column, (before, _) in self._changes(row).items():
             for other in sorted(row.keys() - self.rules.keys() - given.keys() - {*scaled}):
-                value = getattr(row[other], "value", row[other])
+                value = unwrapped(row[other])
                 if other in columns_of_kind(kinds, "photo") and size_of(value) == before:
                     both = flag("--resize", f"{other}={self.rules[column].side}")
                     raise ConfigError(
@@ -114,6 +118,7 @@ class Resizer:
 
     @property
     def _followers(self) -> list[str]:
+        """The masks and boxes that have no rule of their own, and shrink with their photo."""
         kinds = self.meaning.kinds
         if not self.rules.keys() & columns_of_kind(kinds, "photo"):
             return []
@@ -121,12 +126,13 @@ class Resizer:
 
     @property
     def recorded(self) -> dict[str, str]:
-        """For the index's metadata."""
+        """The rules as the index's metadata records them."""
         masks = [column for column in self._followers if self.meaning.kinds[column].name == "mask"]
         rules = {mask: ResizeRule(min(self.rules.values()).side, "mask") for mask in masks} | dict(self.rules)
         return {column: str(rule) for column, rule in rules.items()}
 
     def check_append(self, base: Index, url: str) -> None:
+        """Refuse to append to a dataset that was resized in another way."""
         theirs = base.metadata.get("resize", {})
         compared = (theirs.keys() | self.rules.keys()) - set(self._followers)
         if any(theirs.get(column) != self.recorded.get(column) for column in compared):
@@ -144,15 +150,17 @@ class Resizer:
             lines.append(
                 f"{column} is shrunk to a shorter side of {side} {how} (if not, say {column}={side}:{other})."
             )
-        return lines + [f"With it go {', '.join(self._followers)}."] * bool(self._followers)
+        if self._followers:
+            lines.append(f"With it go {', '.join(self._followers)}.")
+        return lines
 
     def _changes(self, values: Mapping[str, Any]) -> dict[str, tuple[Size, Size]]:
         """The upright size before and after, of each image that is too large."""
-        sizes = {c: size for c in self.rules if _is_image(values.get(c)) and (size := size_of(values[c]))}
+        sizes = {column: size_of(values[column]) for column in self.rules if _is_image(values.get(column))}
         return {
             column: (size, _shrunk_size(size, self.rules[column].side))
             for column, size in sizes.items()
-            if min(size) > self.rules[column].side
+            if size and min(size) > self.rules[column].side
         }
 
     def apply(self, sample: Any, label: str) -> Any:
@@ -163,8 +171,8 @@ class Resizer:
             other = column
             try:
                 shrunk[column] = _shrink(values[column], after, self.rules[column].kind)
-                for other in values.keys() - self.rules.keys() if column in photos else ():
-                    if values[other] is not None and other not in photos:
+                for other in values.keys() - self.rules.keys():
+                    if column in photos and values[other] is not None and other not in photos:
                         shrunk |= self._following(other, values[other], column, before, after)
             except (OSError, ValueError, TypeError, SyntaxError, Image.DecompressionBombError) as error:
                 raise SampleError(f"{label} cannot be resized: {other!r}: {cause_of(error)}.") from None
@@ -190,8 +198,8 @@ class Resizer:
         axes = [axis for axis in range(len(shape) - 1) if shape[axis : axis + 2] == before[::-1]]
         if not axes:
             return {}
-        rows = _as_array(value).take(centres(before[1], factors[1]), axes[0])
-        return {column: _like(value, rows.take(centres(before[0], factors[0]), axes[0] + 1))}
+        rows = _as_array(value).take(nearest_pixels(before[1], factors[1]), axes[0])
+        return {column: _like(value, rows.take(nearest_pixels(before[0], factors[0]), axes[0] + 1))}
 
 
 def _is_image(value: Any) -> bool:
@@ -199,7 +207,7 @@ def _is_image(value: Any) -> bool:
 
 
 def _as_array(value: Any) -> np.ndarray:
-    return np.asarray(value.numpy(force=True) if is_tensor(value) else getattr(value, "value", value))
+    return np.asarray(value.numpy(force=True) if is_tensor(value) else unwrapped(value))
 
 
 def _like(value: Any, array: np.ndarray) -> Any:
@@ -218,13 +226,13 @@ def _scaled_boxes(boxes: np.ndarray, factors: np.ndarray) -> np.ndarray:
 
 
 def _shrunk_size(size: Size, side: int) -> Size:
-    """As torchvision's `Resize(side)` has it, but never larger."""
+    """The size that torchvision's `Resize(side)` gives, but never a larger one."""
     shorter = min(size)
     return size if shorter <= side else (size[0] * side // shorter, size[1] * side // shorter)
 
 
 def _shrink(value: ImageFile | Image.Image, size: Size, kind: str) -> ImageFile | Image.Image:
-    """To this upright size. A JPEG photo stays a JPEG file, and anything else is stored without loss."""
+    """Shrink to this upright size. A JPEG photo stays a JPEG file, and all else is stored without loss."""
     data = value.data if isinstance(value, ImageFile) else original_bytes(value)
     if data and not is_one_frame(data):
         raise ValueError("it has more depth, bands or pages than resizing keeps")
@@ -232,10 +240,11 @@ def _shrink(value: ImageFile | Image.Image, size: Size, kind: str) -> ImageFile 
     assert isinstance(image, Image.Image)
     # The pixels are not turned, so the tag that says how to turn them must stay. A thumbnail need not.
     exif, file = Image.Exif(), io.BytesIO()
-    if (orientation := orientation_of(image)) != 1 and (data or size_of(value) != image.size):
+    orientation = orientation_of(image)
+    if orientation != 1 and (data or size_of(value) != image.size):
         exif[Tag.Orientation] = orientation
         size = size[::-1] if orientation in SIDEWAYS else size
-    lossy = kind == "photo" and image.format in _JPEG_FORMATS
+    lossy = kind == "photo" and image.format in jpeg.FORMATS
     if kind == "mask" or image.mode in ("P", "PA", "1"):
         small = image.resize(size, Image.Resampling.NEAREST)
     elif image.mode.startswith("I;16"):  # Pillow blends only some byte orders rightly

@@ -17,8 +17,8 @@ from streamkit.sources.kinds import Conformer
 from streamkit.stores.store import Buffer
 from streamkit.write.encode.casts import Casts
 from streamkit.write.encode.resize import Resizer
-from streamkit.write.encode.sink import Receipt, assembled
-from streamkit.write.encode.transform import Made, Transform
+from streamkit.write.encode.sink import Receipt, assemble_sample
+from streamkit.write.encode.transform import KeyedSample, Transform
 
 
 @dataclass(frozen=True)
@@ -38,21 +38,21 @@ class Changes:
         )
 
     def apply_all(self, samples: Sequence[Any], rounding: dict[str, float]) -> list[Any]:
-        """The same, with errors that name no sample."""
+        """As `apply`, for many samples. Its errors name no sample."""
         if self.conformer.has_work or self.resizer.rules:
             samples = [self.resizer.apply(self.conformer.apply(single([one]), ""), "") for one in samples]
         return self.casts.apply_all(samples, rounding)
 
 
 def sample_digest(checksum: int, nulls: Sequence[str] | None) -> int:
-    """Equal for samples that are stored alike. The `checksum` of their bytes does not tell None from 0."""
+    """A hash that is equal for samples stored alike. Their `checksum` cannot tell None from 0."""
     return xxh3_64_intdigest(repr(sorted(nulls)).encode(), checksum) if nulls else checksum
 
 
 def cells_digest(compared: Schema, cells: Mapping[str, Buffer], nulls: Sequence[str]) -> int:
     """The `sample_digest` of a sample that has only the `compared` columns."""
-    fields = {field.name for field in compared.root.walk()} if nulls else ()
-    checksum = xxh3_64_intdigest(assembled(compared, cells, ()).data)
+    fields = compared.root.all_names() if nulls else ()
+    checksum = xxh3_64_intdigest(assemble_sample(compared, cells, ()).data)
     return sample_digest(checksum, [name for name in nulls if name in fields])
 
 
@@ -63,9 +63,9 @@ class SampleMaker:
     reader: SampleReader
     transform: Transform | None = None
 
-    def make(self, addresses: Sequence[Any], keys: Iterable[str]) -> Iterator[Made]:
-        """One at a time, since a source may fill the same array again for its next sample."""
-        read = map(Made, count(), keys, self.reader.read_many(addresses))
+    def make(self, addresses: Sequence[Any], keys: Iterable[str]) -> Iterator[KeyedSample]:
+        """Yield the samples at `addresses` one by one, since a source may reuse its arrays."""
+        read = map(KeyedSample, count(), keys, self.reader.read_many(addresses))
         if self.transform is None:
             return read
         return self.transform.apply(read, lambda place: self.reader.describe(addresses[place]))
@@ -84,24 +84,27 @@ class SampleEncoder:
     def batch_size(self) -> int | None:
         return self.maker.transform.batch_size if self.maker.transform else None
 
-    def each(
-        self, addresses: Sequence[Any], made: Iterable[Made], receipt: Receipt
+    def encode_each(
+        self, addresses: Sequence[Any], made: Iterable[KeyedSample], receipt: Receipt
     ) -> Iterator[EncodedSample | Skip]:
-        """`made` are the samples of those `addresses`."""
+        """Encode the samples that were `made` from those `addresses`, one by one."""
         for place, key, sample in made:
             label = self.maker.reader.describe(addresses[place])
             label = f"{label}, or another in its batch," if self.batch_size else label
             try:
-                yield self.schema.encode(self._changed(sample, label, receipt), label)
+                yield self.schema.encode(self.changes.apply(single([sample]), label, receipt.rounding), label)
             except SampleError as error:
                 if not self.skip:
                     raise
                 yield Skip(key, str(error))
 
-    def together(self, batch: RowBatch, receipt: Receipt) -> Sequence[EncodedRow | Skip]:
-        """The same bytes, many times faster if samples are small. Their shapes go straight to `receipt`."""
+    def encode_batch(self, batch: RowBatch, receipt: Receipt) -> Sequence[EncodedRow | Skip]:
+        """Make and encode a batch by column, which is many times faster for small samples.
+
+        The bytes are those that `encode_each` gives. The shapes go straight to `receipt`.
+        """
         changes = self.changes
-        with suppress(Exception):  # `each` then says which sample is at fault, and why
+        with suppress(Exception):  # `encode_each` then says which sample is at fault, and why
             if batch.columns is not None and not changes and not self.maker.transform:
                 encoded, shapes = encode_columns(self.schema, batch.columns)
                 merge_shapes(receipt.shapes, shapes)
@@ -114,13 +117,10 @@ class SampleEncoder:
             merge_shapes(receipt.shapes, shapes)
             return encoded
         found = list[EncodedRow | Skip]()
-        for sample in self.each(rows, made, receipt):
+        for sample in self.encode_each(rows, made, receipt):
             if isinstance(sample, Skip):
                 found.append(sample)
             else:
                 merge_shapes(receipt.shapes, sample.shapes)
                 found.append((sample.data, sample.nulls) if sample.nulls else sample.data)
         return found
-
-    def _changed(self, sample: Any, label: str, receipt: Receipt) -> Any:
-        return self.changes.apply(single([sample]), label, receipt.rounding)

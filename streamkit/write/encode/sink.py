@@ -37,14 +37,16 @@ class Receipt:
     rows: list[bytes] = field(default_factory=list)
 
     def add_rows(self, builder: ShardBuilder, layers: Sequence[Layer] = ()) -> None:
-        """With the dataset's `layers`, the rows have nulls for the added columns that the samples lack."""
+        """Note a shard's catalog rows. With `layers`, added columns that its samples lack are null."""
         from streamkit.catalog.file import pack
         from streamkit.catalog.rows import rows_of, side_by_side
 
-        parts = [_part(builder, layer) for layer in layers] or [builder]
+        parts = [_layer_builder(builder, layer) for layer in layers] or [builder]
         tables = [rows_of(part.schema, part.samples, part.nulls) for part in parts]
-        fields = [layer.fields for layer in layers]
-        self.rows.append(pack(side_by_side(list(zip(tables, fields, strict=True))) if layers else tables[0]))
+        rows = tables[0]
+        if layers:
+            rows = side_by_side([(table, layer.fields) for table, layer in zip(tables, layers, strict=True)])
+        self.rows.append(pack(rows))
 
     def to_json(self, schema: Schema) -> dict[str, Any]:
         rows = [base64.b64encode(packed).decode() for packed in self.rows]
@@ -70,7 +72,8 @@ class ShardSink:
     size_limit: Any = None
 
     def build(self, builder: ShardBuilder, number: int) -> Iterator[BuiltShard]:
-        first, *others = [_part(builder, layer) for layer in self.layers] or [builder]
+        """Yield the files of shard `number`: its own, and then one for each added column."""
+        first, *others = [_layer_builder(builder, layer) for layer in self.layers] or [builder]
         try:
             yield first.build(number, self.compression, self.hashes, self.size_limit)
             yield from (part.build(number, None, [OWN_HASH], None) for part in others)
@@ -87,10 +90,10 @@ class ShardSink:
         kept: Collection[str] = (),
         cancel: threading.Event | None = None,
     ) -> Receipt:
-        """Store those whose names are not among the `kept`, and note them all in `receipt`."""
+        """Store the `shards` whose names are not among the `kept`, and note them all in `receipt`."""
         for info, parts, shapes in shards:
-            for store in () if info.stored.name in kept else self.stores:
-                if not (cancel and cancel.is_set()):
+            for store in self.stores:
+                if info.stored.name not in kept and not (cancel and cancel.is_set()):
                     with_retries([store], methodcaller("write", info.stored.name, *parts), cancel)
             receipt.shards.append(info)
             merge_shapes(receipt.shapes, shapes)
@@ -98,12 +101,12 @@ class ShardSink:
 
 
 def layers_of(base: Index | None) -> list[Layer]:
-    """What a sink needs to append to `base`. It is small enough to send to workers."""
+    """The layers of `base` without their shards, which is small enough to send to workers."""
     return [Layer(Index(index.schema, ()), fields) for index, fields in base.layers] if base else []
 
 
 def schema_for_append(base: Index, samples: Sequence[Any]) -> Schema:
-    """That of `base`, less the added columns that these samples do not bring."""
+    """The schema of `base`, less the added columns that these samples do not bring."""
     root, brought = base.joined.schema.root, {n for one in samples if isinstance(one, Mapping) for n in one}
     if brought.issuperset(base.added):
         return base.joined.schema
@@ -111,7 +114,7 @@ def schema_for_append(base: Index, samples: Sequence[Any]) -> Schema:
     return base.schema if kept == base.schema.root.children else Schema.of(replace(root, children=kept))
 
 
-def assembled(schema: Schema, cells: Mapping[str, Buffer], nulls: Iterable[str]) -> EncodedSample:
+def assemble_sample(schema: Schema, cells: Mapping[str, Buffer], nulls: Iterable[str]) -> EncodedSample:
     """A sample from its columns' bytes. One that is not among them holds a placeholder."""
     parts = [
         cells[name] if name in cells else codec_for(column).placeholder()
@@ -125,10 +128,11 @@ def assembled(schema: Schema, cells: Mapping[str, Buffer], nulls: Iterable[str])
     return EncodedSample(b"".join([*sizes, *parts]), tuple(nulls), {})
 
 
-def _part(builder: ShardBuilder, layer: Layer) -> ShardBuilder:
-    """An added column that the samples lack is None.
+def _layer_builder(builder: ShardBuilder, layer: Layer) -> ShardBuilder:
+    """A builder with the columns of one `layer` of the samples in `builder`.
 
-    One that it replaces is seen by mosaicml-streaming alone.
+    An added column that the samples lack is None. A stored column that an added one replaces gets a
+    placeholder, which only mosaicml-streaming sees.
     """
     schema, fields = layer.index.schema, layer.fields
     if builder.schema == schema and fields >= set(schema.names):
@@ -140,7 +144,9 @@ def _part(builder: ShardBuilder, layer: Layer) -> ShardBuilder:
     for row, data in enumerate(builder.samples):
         cells = {name: cell for name, cell in decoder.split(data).items() if name in fields}
         part.add(
-            assembled(schema, cells, [*lacking, *filter(fields.__contains__, builder.nulls.get(row, ()))])
+            assemble_sample(
+                schema, cells, [*lacking, *filter(fields.__contains__, builder.nulls.get(row, ()))]
+            )
         )
     return part
 
@@ -149,8 +155,9 @@ def with_shards(base: Index, shards: Sequence[ShardInfo], shapes: Shapes | None)
     """`base` with these shards in place of its own, each followed by the files of its added columns."""
     changed = []
     for place, (index, fields) in enumerate(base.layers):
-        known = None if index.shapes is None or shapes is None else dict(index.shapes)
-        if known is not None and shapes is not None:
+        known = None
+        if index.shapes is not None and shapes is not None:
+            known = dict(index.shapes)
             merge_shapes(known, {name: shape for name, shape in shapes.items() if name in fields})
         changed.append(replace(index, shards=tuple(shards[place :: len(base.layers)]), shapes=known))
     return replace(changed[0], added=dict(zip(base.added, changed[1:], strict=True)))

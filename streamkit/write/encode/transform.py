@@ -18,7 +18,7 @@ from streamkit.sources.objects.sequences import seed_generators
 ROW_MARK = "+"
 
 
-class Made(NamedTuple):
+class KeyedSample(NamedTuple):
     """A sample or a `SampleError`, with the place and the key of the first input that it was made from."""
 
     place: int
@@ -28,22 +28,23 @@ class Made(NamedTuple):
 
 @dataclass(frozen=True)
 class Transform:
-    """Without a `batch_size` it gives one sample for each, and with one any number."""
+    """The user's function. It gives one sample for each, or with a `batch_size` any number."""
 
     function: Callable[[Any], Any]
     batch_size: int | None = None
     #: Whether a dict that has no key is given one.
     adds_key: bool = True
 
-    def apply(self, inputs: Iterable[Made], describe: Callable[[int], str]) -> Iterator[Made]:
-        """`describe` starts a message about the input at a place."""
+    def apply(self, inputs: Iterable[KeyedSample], describe: Callable[[int], str]) -> Iterator[KeyedSample]:
+        """Yield the function's results for `inputs`. `describe` names the input at a place."""
         remaining = iter(inputs)
         while batch := list(islice(remaining, self.batch_size or 1)):
             yield from (one for one in batch if isinstance(one.sample, SampleError))
-            if sound := [one for one in batch if not isinstance(one.sample, SampleError)]:
+            sound = [one for one in batch if not isinstance(one.sample, SampleError)]
+            if sound:
                 yield from self._results(sound, describe)
 
-    def _results(self, batch: Sequence[Made], describe: Callable[[int], str]) -> Iterator[Made]:
+    def _results(self, batch: Sequence[KeyedSample], describe: Callable[[int], str]) -> Iterator[KeyedSample]:
         place, key = batch[0].place, own_key(batch[0].sample) or batch[0].key
         seed_generators(text_hash(key) >> 1)  # so that random numbers do not depend on the workers
         try:
@@ -57,12 +58,12 @@ class Transform:
             else:
                 failure = SampleError(f"{describe(place)} could not be transformed: {error!r}.")
                 failure.__cause__ = error
-                yield Made(place, key, failure)
+                yield KeyedSample(place, key, failure)
             return
         for number, sample in enumerate(rows_in(result) if self.batch_size else [result]):
             if self.adds_key and isinstance(sample, Mapping) and sample and "key" not in sample:
                 sample = {"key": f"{key}{ROW_MARK}{number}" if self.batch_size else key, **sample}
-            yield Made(place, key, sample)
+            yield KeyedSample(place, key, sample)
 
 
 def as_columns(samples: Sequence[Any]) -> Any:
@@ -73,12 +74,17 @@ def as_columns(samples: Sequence[Any]) -> Any:
     return {name: [sample.get(name) for sample in samples] for name in names}
 
 
+def is_column(values: Any) -> bool:
+    """Whether `values` can be a value for each row: a list or an array, and not one text or dict."""
+    is_sized = hasattr(values, "__len__") and getattr(values, "ndim", True)
+    return bool(is_sized) and not isinstance(values, str | bytes | Mapping)
+
+
 def rows_in(result: Any) -> Iterator[dict[str, Any]]:
     """The rows of what a function returned for a batch."""
     columns: dict[str, Any] = dict(result) if isinstance(result, Mapping) else {"": None}
     for name, values in columns.items():
-        is_sized = hasattr(values, "__len__") and getattr(values, "ndim", True)
-        if not is_sized or isinstance(values, str | bytes | Mapping):
+        if not is_column(values):
             raise ConfigError(
                 f"With `batch_size`, the function must return a dict of lists or arrays, not {result!r:.80}. "
                 "Return a value for each row, or leave `batch_size` out."

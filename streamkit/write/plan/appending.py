@@ -14,9 +14,9 @@ from streamkit.order.hashing import Hashes, Ints
 from streamkit.sources.base import Source
 from streamkit.write.commit.transaction import OnConflict
 from streamkit.write.encode.samples import SampleEncoder
+from streamkit.write.plan.duplicates import DuplicateFinder
 from streamkit.write.plan.stored import Overlap, StoredSamples
 from streamkit.write.plan.survey import survey
-from streamkit.write.plan.twins import Twins
 from streamkit.write.plan.workforce import Workforce
 
 log = logging.getLogger("streamkit")
@@ -24,7 +24,7 @@ log = logging.getLogger("streamkit")
 _COMPARED = 32
 
 
-class Newcomers(NamedTuple):
+class NewSamples(NamedTuple):
     """The source's indices that a split gets, and the rows of the dataset that they take the place of."""
 
     indices: Ints
@@ -32,7 +32,7 @@ class Newcomers(NamedTuple):
 
 
 class Appending:
-    """A source beside the splits that are `stored`. `keys` gives the hashes of its samples' keys."""
+    """Compares a source with the `stored` splits. `keys` gives the hashes of the source's keys."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Appending:
         return self._find_keys()
 
     def next_key(self) -> int:
-        """Where made-up keys are sure to be free. Skipped samples leave gaps, so the size alone is not."""
+        """The first free number for made-up keys. Skipped samples leave gaps, so it may pass the size."""
         arrived = sum(own.index.history[-1].arrived for own in self.stored.values())
         return max(arrived, *(int(own.numbers.max()) + 1 for own in self.stored.values()))
 
@@ -74,13 +74,16 @@ class Appending:
         return True
 
     def refuse_recounted(self, encoder: SampleEncoder) -> None:
-        Twins(self._source, encoder, self._workforce).refuse_recounted(self._comparable(encoder).values())
+        DuplicateFinder(self._source, encoder, self._workforce).refuse_recounted(
+            self._comparable(encoder).values()
+        )
 
     def _overlap(self, own: StoredSamples, indices: Ints, encoder: SampleEncoder) -> Overlap:
         found = survey(self._source, indices, encoder.maker, encoder, self._workforce)
         return own.overlap(found, encoder.schema, bool(encoder.batch_size))
 
     def _comparable(self, encoder: SampleEncoder) -> dict[str, StoredSamples]:
+        """The stored splits that have all of the encoder's columns, in the same types."""
         columns = set(zip(encoder.schema.names, encoder.schema.types, strict=True))
         schemas = {name: own.index.joined.schema for name, own in self.stored.items()}
         return {
@@ -89,18 +92,18 @@ class Appending:
             if columns <= set(zip(s.names, s.types, strict=True))
         }
 
-    def newcomers(
+    def new_samples(
         self, split: str, indices: Ints, encoder: SampleEncoder, on_conflict: OnConflict
-    ) -> Newcomers:
-        """Those of a split's `indices` that are to be written."""
+    ) -> NewSamples:
+        """Which of a split's `indices` to write. Refuses conflicts that `on_conflict` leaves open."""
         own, replaced = self.stored.get(split), list[int]()
-        twins = Twins(self._source, encoder, self._workforce)
+        duplicates = DuplicateFinder(self._source, encoder, self._workforce)
         is_stored = np.isin(self.keys[indices], own.keys if own else [])
         compared, new = indices[is_stored], indices[~is_stored]
         for other in self._comparable(encoder).values():
             if other is not own:
                 new = np.setdiff1d(new, self._held_by(other, own, new, encoder, on_conflict))
-            moved = twins.moved(other, self.keys, new if on_conflict != "add" else new[:0])
+            moved = duplicates.moved(other, self.keys, new if on_conflict != "add" else new[:0])
             if len(moved) and on_conflict != "keep":
                 raise ConfigError(
                     f"{other.store.url} has {len(moved):,} of the source's samples from another folder, "
@@ -110,14 +113,14 @@ class Appending:
                 )
             new = np.setdiff1d(new, moved)
         if own is None:
-            return Newcomers(new, replaced)
+            return NewSamples(new, replaced)
         self._check_overlap(own, np.union1d(new, compared), encoder, on_conflict)
         # Rows that have moved must be noticed even if the stored ones are kept.
         compared = compared[-_COMPARED:] if on_conflict == "keep" else compared
         changed, conflicting, conflicts = self._overlap(own, compared, encoder)
         rows = np.flatnonzero(np.isin(own.keys, conflicts))
         if on_conflict != "add":
-            twins.refuse_shifted(own, rows, conflicting)
+            duplicates.refuse_shifted(own, rows, conflicting)
         if len(conflicting) and on_conflict == "raise":
             raise ConfigError(
                 f"{own.store.url} has {len(conflicts):,} of the source's keys with other content, such as "
@@ -130,7 +133,7 @@ class Appending:
                 raise ConfigError(no_catalog(own.store.url))
             has_key = np.isin(self.keys[compared], conflicts)
             changed, replaced = np.union1d(changed, [*conflicting, *compared[has_key]]), rows.tolist()
-        return Newcomers(new if on_conflict == "keep" else np.union1d(new, changed), replaced)
+        return NewSamples(new if on_conflict == "keep" else np.union1d(new, changed), replaced)
 
     def _held_by(
         self,
@@ -140,7 +143,7 @@ class Appending:
         encoder: SampleEncoder,
         on_conflict: OnConflict,
     ) -> Ints:
-        """Those of the `indices` for the split `own` that belong to the `other`."""
+        """Those of the `indices`, meant for the split `own`, that belong to the split `other`."""
         keys = self.keys[indices]
         doubtful = indices[np.isin(keys, other.keys)]
         differing = self._overlap(other, doubtful, encoder).new
@@ -160,9 +163,10 @@ class Appending:
     def _check_overlap(
         self, own: StoredSamples, indices: Ints, encoder: SampleEncoder, on_conflict: OnConflict
     ) -> None:
-        if returning := int(
-            (np.isin(keys := self.keys[indices], own.deleted_keys) & ~np.isin(keys, own.keys)).sum()
-        ):
+        """Warn of deleted samples that return, and refuse batches that cannot be told apart."""
+        keys = self.keys[indices]
+        returning = int((np.isin(keys, own.deleted_keys) & ~np.isin(keys, own.keys)).sum())
+        if returning:
             log.warning(
                 "%d sample(s) that were deleted from %s are still in the source, and come back.",
                 returning,

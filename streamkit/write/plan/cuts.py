@@ -39,7 +39,7 @@ class SplitSamples(ABC):
 
     @abstractmethod
     def indices(self) -> np.ndarray:
-        """In the source, ascending."""
+        """The samples' indices in the source, ascending."""
 
     @abstractmethod
     def probes(self, times: int = 1) -> dict[int, float]:
@@ -47,7 +47,7 @@ class SplitSamples(ABC):
 
     @abstractmethod
     def version(self) -> bytes:
-        """What changes when any of the samples does."""
+        """Bytes that change when any of the samples does."""
 
     @abstractmethod
     def cut(self, ratio: float, room: int, shuffle: bool, starts: Collection[int]) -> Iterable[bytes]:
@@ -57,7 +57,7 @@ class SplitSamples(ABC):
         return number % parts
 
     def witness(self, number: int) -> str:
-        """The source's, for the samples of a job."""
+        """What can be seen of the source's state for the samples of job `number`."""
         return ""
 
     @abstractmethod
@@ -139,14 +139,17 @@ def places_in(shares: Iterable[float], hashes: np.ndarray) -> np.ndarray:
 
 
 def shard_size_for(total: float) -> int:
-    """About 256 shards, so that a small cache holds enough; over 64MB only to keep the index small."""
+    """The default shard size for a dataset of `total` bytes.
+
+    It aims at 256 shards, so that a small cache holds enough. It passes 64MB only to keep the index small.
+    """
     size = min(max(total / 256, 4 * MB), 64 * MB)
     size = min(max(size, total / 16384), 256 * MB)
     return int(2 ** int(math.log2(size)))
 
 
 def _distinct(hashes: np.ndarray) -> np.ndarray:
-    """Rows of a table may share a key, and must still be told apart and spread out."""
+    """Make equal hashes differ, since rows that share a key must still be told apart and spread out."""
     order = np.argsort(hashes, kind="stable")
     ordered = hashes[order]
     repeats = np.arange(len(hashes)) - np.searchsorted(ordered, ordered)
@@ -175,7 +178,8 @@ def cut_jobs(
     for stop in [*earlier, len(indices)]:
         # A stretch that has grown a little stays whole: its job writes a second shard if it must.
         slack = 1.5 if earlier else 1
-        while (start := cuts[-1]) < stop:
+        while cuts[-1] < stop:
+            start = cuts[-1]
             before = ends[start] - costs[start]
             if ends[stop - 1] - before <= capacity * slack:
                 cuts.append(stop)

@@ -33,13 +33,14 @@ class Job:
 
     def shards(self, encoder: SampleEncoder, limit: int, receipt: Receipt) -> Iterator[ShardBuilder]:
         """Its samples, in shards of up to `limit` bytes. `receipt` notes those that are left out."""
-        samples = encoder.each(self.addresses, encoder.maker.make(self.addresses, self.keys), receipt)
-        return filled(encoder.schema, samples, limit, receipt)
+        samples = encoder.encode_each(self.addresses, encoder.maker.make(self.addresses, self.keys), receipt)
+        return fill_shards(encoder.schema, samples, limit, receipt)
 
 
-def filled(
+def fill_shards(
     schema: Schema, samples: Iterable[EncodedSample | Skip], limit: int, receipt: Receipt
 ) -> Iterator[ShardBuilder]:
+    """Put `samples` in shards of up to `limit` bytes. `receipt` notes those that are skipped."""
     builder = ShardBuilder(schema)
     for sample in samples:
         if isinstance(sample, Skip):

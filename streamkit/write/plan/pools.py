@@ -15,8 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from streamkit.mds.bulk import EncodedRow
-from streamkit.mds.schema import EncodedSample
+from streamkit.mds.bulk import as_sample
 from streamkit.mds.shard import ShardBuilder
 from streamkit.order.hashing import hash_each
 from streamkit.sources.base import Skip
@@ -27,7 +26,7 @@ from streamkit.units import GB, MB
 from streamkit.write.encode.samples import SampleEncoder
 from streamkit.write.encode.sink import Receipt
 from streamkit.write.plan.cuts import MOST_PROBED_BYTES, SplitSamples, places_in
-from streamkit.write.plan.jobs import Job, Task, filled
+from streamkit.write.plan.jobs import Job, Task, fill_shards
 
 #: A pool is as small as it can be with this many chunks and bytes, since more pools suit more workers.
 _POOL_CHUNKS, _POOL_BYTES = 64, 256 * MB
@@ -46,11 +45,12 @@ _SPLIT_SEED, _DEAL_SEED, _ORDER_SEED = 1, 2, 3
 Prepare = Callable[[RowBatch], Iterable[Any]]
 
 
-def _deal(places: np.ndarray, hands: int) -> np.ndarray:
-    """The hand that each place goes to. Each round starts at another, so a period in the data is broken."""
-    rounds, turns = np.divmod(places, hands)
-    dealt: np.ndarray = (turns + (hash_each(_DEAL_SEED, rounds) % np.uint64(hands)).astype(np.int64)) % hands
-    return dealt
+def _assign_round_robin(places: np.ndarray, buckets: int) -> np.ndarray:
+    """The bucket of each place. Each round starts at another bucket, which breaks any period in the data."""
+    rounds, turns = np.divmod(places, buckets)
+    starts = (hash_each(_DEAL_SEED, rounds) % np.uint64(buckets)).astype(np.int64)
+    assigned: np.ndarray = (turns + starts) % buckets
+    return assigned
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Pool:
     shuffle: bool
 
     def job_of(self, places: np.ndarray) -> np.ndarray:
-        return _deal(places, self.jobs) if self.shuffle else places * self.jobs // self.rows
+        return _assign_round_robin(places, self.jobs) if self.shuffle else places * self.jobs // self.rows
 
     def job_sizes(self) -> list[int]:
         rounds, rest = divmod(self.rows, self.jobs)
@@ -98,7 +98,7 @@ class Pool:
 
 
 @dataclass
-class DealtJob(Job):
+class RowJob(Job):
     """A job whose addresses are its rows themselves."""
 
     #: If they are encoded already: the shapes and the rounding that were noted then.
@@ -110,36 +110,32 @@ class DealtJob(Job):
         if self.noted is None:
             at_once = encoder.batch_size or self.at_once
             parts = (self.addresses[n : n + at_once] for n in range(0, len(rows), at_once))
-            rows = [row for part in parts for row in encoder.together(RowBatch(len(part), part), noted)]
+            rows = [row for part in parts for row in encoder.encode_batch(RowBatch(len(part), part), noted)]
         receipt.shapes, receipt.rounding = dict(noted.shapes), noted.rounding
         builder = ShardBuilder(encoder.schema)
         if set(map(type, rows)) == {bytes} and builder.add_all(rows, limit):
             return iter([builder])
-        return filled(encoder.schema, map(_as_sample, rows), limit, receipt)
-
-
-def _as_sample(row: EncodedRow | Skip) -> EncodedSample | Skip:
-    if isinstance(row, bytes):
-        return EncodedSample(row, (), {})
-    return row if isinstance(row, Skip) else EncodedSample(*row, {})
+        samples = (row if isinstance(row, Skip) else as_sample(row) for row in rows)
+        return fill_shards(encoder.schema, samples, limit, receipt)
 
 
 @dataclass
 class PoolTask:
-    """Some jobs of a pool, still without their rows, by their place in it."""
+    """The `wanted` jobs of a pool, by their place in it. They get their rows when the pool is decoded."""
 
     split: str
     pool: Pool
     wanted: Mapping[int, Job]
 
     def jobs(self, encoder: SampleEncoder) -> Iterator[Job]:
-        """The rows wait on disk as their bytes, which are cheaper to keep than their values."""
+        """Decode the pool, and yield each job with its rows. Those wait on disk encoded, which is cheaper."""
         noted, reader = Receipt(), encoder.maker.reader
         if encoder.batch_size:  # a batch must not depend on which jobs are done together
             return self.dealt(reader, attrgetter("rows"), None)
-        return self.dealt(reader, partial(encoder.together, receipt=noted), noted)
+        return self.dealt(reader, partial(encoder.encode_batch, receipt=noted), noted)
 
     def dealt(self, reader: Any, prepare: Prepare, noted: Receipt | None) -> Iterator[Job]:
+        """Yield each wanted job with its rows, which `prepare` has made of the `reader`'s batches."""
         at_once = min(map(_at_once, self.pool.chunks))
         with ScratchFile() as scratch:
             for place, offsets in self._spill(reader, prepare, scratch).items():
@@ -148,13 +144,11 @@ class PoolTask:
                     order = np.argsort(hash_each(_ORDER_SEED + place, np.arange(len(rows))), kind="stable")
                     rows = list(map(rows.__getitem__, order.tolist()))
                 job = self.wanted[place]
-                yield DealtJob(
-                    job.split, job.name, job.number, (), rows, job.witness, job.kept, noted, at_once
-                )
+                yield RowJob(job.split, job.name, job.number, (), rows, job.witness, job.kept, noted, at_once)
                 del rows
 
     def _spill(self, reader: Any, prepare: Prepare, scratch: ScratchFile) -> dict[int, list[int]]:
-        """Where in `scratch` each job's rows have been put."""
+        """Write each job's rows to `scratch`, and return their offsets there."""
         offsets: dict[int, list[int]] = {place: [] for place in self.wanted}
         batches = self._batches(reader)
         while True:
@@ -175,11 +169,14 @@ class PoolTask:
             places = np.empty(len(rows), np.uint32)
             for first in range(0, len(rows), _DEALT_ROWS):  # dealing takes many times the room of its result
                 own = places[first : first + _DEALT_ROWS]
-                own[:] = self.pool.job_of(np.arange(start, start := start + len(own), dtype=np.int64))
-            if (ours := wanted[places]).any():
+                own[:] = self.pool.job_of(np.arange(start, start + len(own), dtype=np.int64))
+                start += len(own)
+            ours = wanted[places]
+            if ours.any():
                 rows, places, done = rows[ours], places[ours], 0
                 for batch in reader.batches_of(chunk, rows, _at_once(chunk)):
-                    yield places[done : (done := done + batch.size)].tolist(), batch
+                    yield places[done : done + batch.size].tolist(), batch
+                    done += batch.size
 
 
 class PooledSamples(SplitSamples):
@@ -193,7 +190,8 @@ class PooledSamples(SplitSamples):
         if chosen is not None:
             rows = ((n, self._indices_in(n) - source.starts[n]) for n in self._chunks)
             self._chunks = {n: source.chunks[n].only(own) for n, own in rows if len(own)}
-        self._counts = {n: count for n, chunk in self._chunks.items() if (count := share.count(chunk))}
+        counts = {number: share.count(chunk) for number, chunk in self._chunks.items()}
+        self._counts = {number: count for number, count in counts.items() if count}
         self._jobs: list[tuple[Pool, int, int]] = []  # with its place in the pool, and its size
         self.weight = self._weight_of(self._counts)
 
@@ -235,9 +233,11 @@ class PooledSamples(SplitSamples):
         small = min(len(numbers) // _POOL_CHUNKS, int(size // _POOL_BYTES))
         count = max(1, small, min(len(numbers) // _FEWEST_POOL_CHUNKS, math.ceil(size / _MOST_POOL_BYTES)))
         places = np.arange(len(numbers))
-        hands = _deal(places, count) if shuffle else places * count // len(numbers)
+        pool_of = _assign_round_robin(places, count) if shuffle else places * count // len(numbers)
         versions, self._jobs = [], []
-        for own in np.split(numbers[np.argsort(hands, kind="stable")], np.cumsum(np.bincount(hands))[:-1]):
+        for own in np.split(
+            numbers[np.argsort(pool_of, kind="stable")], np.cumsum(np.bincount(pool_of))[:-1]
+        ):
             rows, size = sum(self._counts[n] for n in own), self._weight_of(own.tolist()) * ratio
             jobs = math.ceil(size / (room * _FILL))
             jobs = min(rows, jobs + (-jobs % _MOST_SHARERS if self.is_slow and jobs > 2 else 0))

@@ -23,7 +23,7 @@ from streamkit.write.encode.casts import Casts, suggestions
 from streamkit.write.encode.resize import Resizer, ResizeRule
 from streamkit.write.encode.samples import Changes
 from streamkit.write.encode.sink import schema_for_append
-from streamkit.write.encode.transform import Made, Transform
+from streamkit.write.encode.transform import KeyedSample, Transform
 from streamkit.write.plan.cuts import SplitSamples, has_versions
 
 _MORE_PROBES = 64  # times as many
@@ -96,7 +96,7 @@ class Probe:
         weights = {index: weight for own in chosen.values() for index, weight in own.items()}
         indices = list(weights)
         inputs = list(source.probe(indices))
-        made: Iterable[Made] = map(Made, count(), map(source.key, indices), inputs)
+        made: Iterable[KeyedSample] = map(KeyedSample, count(), map(source.key, indices), inputs)
         if transform:
             made = list(transform.apply(made, lambda place: source.describe(indices[place])))
             if transform.batch_size:  # its rows belong to no one sample, so all of them speak for every split
@@ -110,6 +110,7 @@ class Probe:
         }
 
     def _is_sound(self, sample: Any) -> bool:
+        """Whether `sample` is no error. An error is raised, or noted if errors are skipped."""
         if not isinstance(sample, SampleError):
             return True
         if not self._skip:
@@ -118,7 +119,7 @@ class Probe:
         return False
 
     def _mapped(self, function: Callable[[Any, str], Any], examples: Iterable[_Example]) -> list[_Example]:
-        """Those for which `function` works, with its results."""
+        """The results of `function` for the `examples` that it does not refuse."""
         results = []
         for sample, label, weight in examples:
             try:
@@ -128,7 +129,7 @@ class Probe:
         return results
 
     def findings(self, split: str, base: Index | None) -> SplitFindings:
-        """`base` is the dataset that is being appended to."""
+        """What the samples of `split` show. `base` is the dataset that is being appended to."""
         tried, self._failures = self._examples.pop(split), []
         changed = self._mapped(lambda sample, label: self.changes.apply(sample, label, {}), tried)
         samples, encoded = [one.sample for one in changed], []

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -17,12 +16,12 @@ from streamkit.write.commit.journal import (
     CompletedUpload,
     Journal,
     UploadPlan,
+    added_schemas,
+    dataset_fingerprint,
     fingerprint,
-    layout_of,
-    version_of,
 )
 from streamkit.write.commit.permission import SHARES
-from streamkit.write.commit.transaction import Transaction, current_index, holds, occupied
+from streamkit.write.commit.transaction import Transaction, current_index, has_upload, occupied
 from streamkit.write.encode.samples import Changes, SampleEncoder
 from streamkit.write.encode.sink import Receipt, ShardSink, layers_of
 from streamkit.write.encode.transform import Transform
@@ -37,7 +36,7 @@ _CLASS_LISTS = "class_lists"
 
 
 class SplitUpload:
-    """`first_key` is the number at which made-up keys begin."""
+    """The upload of one split. `first_key` is the number at which made-up keys begin."""
 
     def __init__(
         self,
@@ -55,7 +54,7 @@ class SplitUpload:
         self.journal, self.url = Journal(self.stores), self.stores[0].url
         self.index, self.base = transaction.current, transaction.base
         self.identity = fingerprint(options, found.content, samples.version(), *self._counted)
-        self.finished = self._mode != "overwrite" and holds(self.index, self.identity)
+        self.finished = self._mode != "overwrite" and has_upload(self.index, self.identity)
         self.receipts: dict[str, Receipt] = {}
         self.notes: list[str] = []
         self._redone: list[Receipt] = []
@@ -85,12 +84,12 @@ class SplitUpload:
         ratio = max(found.ratio, 1 / _MOST_SHRINKING) if is_batched else found.ratio
         starts = earlier.starts if earlier else ()
         versions = self.samples.cut(ratio, room, options["shuffle"], starts) if len(self.samples) else []
-        resizer, casts, meant = changes.resizer, changes.casts, changes.conformer.meaning.notes
+        resizer, casts, meaning_notes = changes.resizer, changes.casts, changes.conformer.meaning.notes
         made = {
             "split": self.name,
             "casts": casts.rules,
             "resize": resizer.recorded,
-            "classes": meant.get("classes"),
+            "classes": meaning_notes.get("classes"),
         }
         metadata = {name: note for name, note in source.metadata.items() if name != "classes"} | {
             name: note for name, note in made.items() if note
@@ -108,17 +107,16 @@ class SplitUpload:
             found.schema.root.to_json(),
             metadata,
             source.learned,
-            *layout_of(self.base),
+            *added_schemas(self.base),
             *self._counted,
         )
-        if earlier and changes.conformer.has_work and "kinds" in meant:
+        if earlier and changes.conformer.has_work and "kinds" in meaning_notes:
             # The jobs that an earlier release has done did not ask which way up their photos were annotated.
             for column in columns_of_kind(changes.conformer.meaning.kinds, "photo"):
                 if earlier.metadata.get("kinds", {column: str(UNSETTLED)}).get(column) == str(UNSETTLED):
-                    meant["kinds"][column] = str(UNSETTLED)
-        metadata |= (
-            meant | notes
-        )  # only now, so that the jobs of a release that had no kinds keep their names
+                    meaning_notes["kinds"][column] = str(UNSETTLED)
+        # Only now, so that the jobs of a release that had no kinds keep their names.
+        metadata |= meaning_notes | notes
         if len(options["split"] or ()) > 1:
             metadata[SHARES] = options["split"]
         self.plan = UploadPlan(
@@ -129,11 +127,11 @@ class SplitUpload:
             schema=found.schema,
             shard_size=shard_size,
             starts=list(self.samples.starts),
-            jobs=_told_apart([fingerprint(shared, shard_size, version) for version in versions]),
+            jobs=_made_unique([fingerprint(shared, shard_size, version) for version in versions]),
             ragged=list(source.ragged),
             metadata=metadata,
             broken=broken,
-            planned_on=version_of(self.index),
+            planned_on=dataset_fingerprint(self.index),
             replaced=self._replaced,
         )
 
@@ -143,45 +141,46 @@ class SplitUpload:
             return
         runner = JobRunner({self.name: encoder}, {self.name: replace(self.sink, stores=())})
         recorded = self.index.metadata.get(CHECKSUMS, {}).get(self.identity)
-        numbers, receipts = range(len(self.plan.jobs)), []
-        with (
-            workforce.bar("Checking", len(self.samples)) as bar,
-            closing(workforce.run(runner, self.tasks(numbers, workforce.workers), len(numbers))) as results,
-        ):
-            for job in results:
-                receipts.append(job.receipt)
-                bar.update(job.samples)
+        numbers = range(len(self.plan.jobs))
+        tasks = self.tasks(numbers, workforce.workers)
+        finished = workforce.run("Checking", runner, tasks, len(numbers), len(self.samples))
+        receipts = [job.receipt for job in finished]
         # Release 0.2 recorded no checksum, but the same samples give the same shards.
         headers = {shard.header_hash for receipt in receipts for shard in receipt.shards}
         checksum, stored = total_checksum(receipts), {shard.header_hash for shard in self.index.all_shards}
-        if checksum != recorded if recorded else not headers <= stored:
+        is_unchanged = checksum == recorded if recorded else headers <= stored
+        if not is_unchanged:
             self.identity = self.plan.identity = fingerprint(self.identity, checksum)
-            self.finished = holds(self.index, self.identity)
+            self.finished = has_upload(self.index, self.identity)
 
-    def keep_to(self, samples: SplitSamples, replaced: list[int], is_whole: bool) -> None:
+    def restrict_to(self, samples: SplitSamples, replaced: list[int], is_whole: bool) -> None:
         """Write only those samples. `cut` must follow.
 
         `is_whole` says that the dataset has the others just as the source does.
         """
-        if passed := len(self.samples) - len(samples):
+        passed = len(self.samples) - len(samples)
+        if passed:
             self.notes.append(f"{passed:,} sample(s) for {self.url} are stored already, and are passed over.")
         # A checksum of these alone must not be taken for one of all, nor this upload for an earlier one.
         if self.found.content or self.finished or not is_whole:
-            self.identity = fingerprint(self.identity, version_of(self.index))
+            self.identity = fingerprint(self.identity, dataset_fingerprint(self.index))
         self.samples, self._replaced, self.finished = samples, replaced, not len(samples)
 
     def _recognise_classes(self, classes: Any) -> dict[str, Any]:
-        """The same files with another list of classes are another upload. Gives a note of this one's list."""
+        """Count the same files with another list of classes as another upload.
+
+        Returns the note that records this upload's list.
+        """
         if not classes:
             return {}
         own, recorded = fingerprint(classes), self.index.metadata.get(_CLASS_LISTS, {}) if self.index else {}
         if self.finished and recorded.get(self.identity, own) != own:
             self.identity = fingerprint(self.identity, own)
-            self.finished = holds(self.index, self.identity)
+            self.finished = has_upload(self.index, self.identity)
         return {_CLASS_LISTS: (recorded if self.base else {}) | {self.identity: own}}
 
     def _refuse_other_options(self, earlier: UploadPlan, options: Mapping[str, Any]) -> None:
-        abandoned = earlier.lost or holds(self.index, earlier.identity)
+        abandoned = earlier.superseded or has_upload(self.index, earlier.identity)
         if self._mode != "overwrite" and not abandoned:
             name = next(
                 name
@@ -206,15 +205,14 @@ class SplitUpload:
                 "mode='append'), or choose another place."
             )
         self._transaction.check_writable()
-        for mirror in () if self._mode == "overwrite" else self.stores[1:]:
-            theirs = current_index(mirror)
-            if theirs not in (None, self.base) and not holds(theirs, self.plan.identity):
-                raise occupied(mirror)
+        if self._mode != "overwrite":
+            for mirror in self.stores[1:]:
+                theirs = current_index(mirror)
+                if theirs not in (None, self.base) and not has_upload(theirs, self.plan.identity):
+                    raise occupied(mirror)
         found = self.journal.load_receipts() if self._earlier else {}
-        usable = {
-            job: found[job] for job in self.plan.jobs if job in found and (skip or not found[job].skipped)
-        }
-        stored = self.journal.still_stored(usable)
+        usable = {job: receipt for job, receipt in found.items() if skip or not receipt.skipped}
+        stored = self.journal.still_stored(usable, self.plan.jobs)
         self._kept = {job: {shard.stored.name for shard in receipt.shards} for job, receipt in stored.items()}
         # A job whose source may have changed is done again, and stores only the shards that differ.
         self.receipts = {
@@ -230,6 +228,7 @@ class SplitUpload:
             self.notes.append(f"Resuming {self.url}: {kept:,} finished shard(s) are kept.")
 
     def _witness(self, number: int) -> str | None:
+        """What can be seen of the source and the transform for a job. None if it has versions."""
         if not self.found.content:
             return None
         return fingerprint(
@@ -242,6 +241,7 @@ class SplitUpload:
         return sum(shard.stored.name not in self._kept.get(job, ()) for shard in receipt.shards)
 
     def pending(self, part: tuple[int, int]) -> list[int]:
+        """The numbers of this `part`'s jobs that have no receipt."""
         jobs = [] if self.finished else self.plan.jobs
         ours = (n for n in range(len(jobs)) if self.samples.part_of(n, part[1]) == part[0])
         return [n for n in ours if jobs[n] not in self.receipts]
@@ -249,27 +249,33 @@ class SplitUpload:
     def begin(self, in_parts: bool) -> None:
         """Put the plan in the journal."""
         self.plan.in_parts = in_parts
-        if not self.finished and (on_file := self.journal.load_plan()) != self.plan:
+        if self.finished:
+            return
+        on_file = self.journal.load_plan()
+        if on_file != self.plan:
             self._refuse_to_drop_parts(on_file)
             self.journal.save_plan(self.plan)
 
     def _refuse_to_drop_parts(self, other: UploadPlan | None) -> None:
-        """Without its plan, their `merge` would find nothing to do. A job in common shows one source."""
-        if other is None or other.lost or not other.in_parts or self._mode == "overwrite":
+        """Refuse to replace the plan of `other` parts that wait for their `merge`.
+
+        A job in common shows that both plans are of one source.
+        """
+        if other is None or other.superseded or not other.in_parts or self._mode == "overwrite":
             return
         unrelated = other.identity != self.plan.identity and set(other.jobs).isdisjoint(self.plan.jobs)
         replacing = other.mode == "overwrite" and self.index is not None
-        if replacing or (unrelated and not holds(self.index, other.identity)):
+        if replacing or (unrelated and not has_upload(self.index, other.identity)):
             raise ConfigError(
                 f"{self.url} holds the parts of another upload, or of this one before all of its files "
                 f"changed. Publish them first with `streamkit merge`, or delete its {FOLDER} folder."
             )
 
     def check_plan_on_file(self) -> None:
-        """A part is done only if `merge` will find its plan, which a rival may have replaced."""
+        """Raise if another upload has replaced the plan, which `merge` must find."""
         on_file, identity = self.journal.load_plan(), self.plan.identity
         waiting = on_file is not None and (on_file.identity, on_file.mode) == (identity, self._mode)
-        if not waiting and not self.finished and not holds(current_index(self.stores[0]), identity):
+        if not waiting and not self.finished and not has_upload(current_index(self.stores[0]), identity):
             raise StoreError(
                 f"Another upload to {self.url} has replaced the plan of this one. Let it finish, and then "
                 "run these parts again."
@@ -292,17 +298,17 @@ class SplitUpload:
     @property
     def unpublished(self) -> bool:
         """Whether there is an index to write, or a journal that an earlier run did not get to remove."""
-        return not self.finished or bool(self._earlier and holds(self.index, self._earlier.identity))
+        return not self.finished or bool(self._earlier and has_upload(self.index, self._earlier.identity))
 
     def completed(self) -> CompletedUpload | None:
-        """None if the dataset held all of its samples, and it has no journal."""
+        """What remains to be published. None if the dataset has all samples and no journal is left."""
         plan = self._earlier if self.finished and self._earlier and self.unpublished else self.plan
-        if self.finished and not holds(self.index, plan.identity):
+        if self.finished and not has_upload(self.index, plan.identity):
             return None
         return CompletedUpload(self.name, self._transaction, plan, self.receipts, self._redone)
 
 
-def _told_apart(names: Sequence[str]) -> list[str]:
-    """Jobs of one sample may hash alike, and would then share a receipt."""
+def _made_unique(names: Sequence[str]) -> list[str]:
+    """Rename jobs whose names are equal, as those of one sample may be, so that none share a receipt."""
     counts = Counter(names)
     return [name if counts[name] == 1 else fingerprint(name, number) for number, name in enumerate(names)]

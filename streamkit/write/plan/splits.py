@@ -56,7 +56,10 @@ def samples_of(source: Source, indices: np.ndarray) -> SplitSamples:
 def divided(
     source: Source, shares: Mapping[str, float] | None, made_keys: Hashes | None
 ) -> dict[str, SplitSamples]:
-    """`made_keys` are given where the source does not know its samples' keys."""
+    """Divide the source's samples among the splits, by `shares` or as the source names them.
+
+    `made_keys` are the hashes of the keys, where the source does not know them itself.
+    """
     if shares is None:
         if isinstance(source, ChunkedSource):
             return {name: PooledSamples(source, own, Share()) for name, own in source.split_chunks.items()}

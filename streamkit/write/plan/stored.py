@@ -51,7 +51,7 @@ class StoredSamples:
         self.deleted_keys = Ledger.fetch(store, index).deleted_values("key")
 
     def batch_keys(self) -> Hashes:
-        """Of the samples that began a batch whose rows got made-up keys."""
+        """The key hashes of the samples that began a batch whose rows got made-up keys."""
         names, mark = self.names.cast(pa.string()), f"{ROW_MARK}0"
         return hash_values(pc.utf8_slice_codeunits(names.filter(pc.ends_with(names, mark)), 0, -len(mark)))
 
@@ -62,7 +62,7 @@ class StoredSamples:
         return np.asarray(pc.struct_field(found, 0).cast(pa.int64()).fill_null(-1).to_numpy())
 
     def digests(self, rows: Ints, schema: Schema) -> Hashes:
-        """Of these rows, which rise. `schema` has the columns that are compared."""
+        """The digests of these ascending `rows`, over the columns of `schema`."""
         shards = by_shard(self.index, rows)
         parts = threaded(
             lambda n: list(self._digests(n, shards[n], schema)), shards, shards_at_once(self.index.shards)
@@ -70,7 +70,10 @@ class StoredSamples:
         return np.fromiter(chain.from_iterable(parts), np.uint64, len(rows))
 
     def overlap(self, found: Survey, schema: Schema, batched: bool = False) -> Overlap:
-        """If it is `batched`, all the samples that were made from one index stand or fall together."""
+        """Compare the samples `found` in a source with the stored ones.
+
+        If they were `batched`, all that were made from one index stand or fall together.
+        """
         rows = np.flatnonzero(np.isin(self.keys, found.keys))
         digests, keys = self.digests(rows, schema), self.keys[rows]
         is_made = found.digests != 0

@@ -1,7 +1,6 @@
 """A pass over some of a source's samples that stores nothing, and tells their keys and their contents."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -29,8 +28,13 @@ class Survey(NamedTuple):
     keys: Hashes
     digests: Hashes
 
+    @property
+    def samples(self) -> int:
+        """How many of the source's samples these were made from."""
+        return len(np.unique(self.indices))
 
-class _Stretch(NamedTuple):
+
+class _SurveyTask(NamedTuple):
     """Some indices, with their addresses and keys; or with their chunk, and their rows in it."""
 
     indices: Ints
@@ -41,6 +45,8 @@ class _Stretch(NamedTuple):
 
 @dataclass
 class _Surveyor:
+    """The `Runner` of a survey."""
+
     maker: SampleMaker
     encoder: SampleEncoder | None
     compared: Schema | None
@@ -49,13 +55,14 @@ class _Surveyor:
     def reader(self) -> SampleMaker:
         return self.maker
 
-    def finish(self, task: _Stretch) -> Iterator[Survey]:
+    def finish(self, task: _SurveyTask) -> Iterator[Survey]:
         addresses, keys = task.addresses, task.keys
         if task.chunk and isinstance(self.maker.reader, ChunkReader):
             addresses = list(self.maker.reader.rows_of(task.chunk, addresses))
         places, found, digests = [], [], []
         for made in self.maker.make(addresses, keys or [row_key(name, row) for name, row, _ in addresses]):
-            for sample in self.encoder.each(addresses, [made], Receipt()) if self.encoder else ():
+            if self.encoder:
+                (sample,) = self.encoder.encode_each(addresses, [made], Receipt())
                 digests.append(0 if isinstance(sample, Skip) else self._digest(sample))
             places.append(made.place)
             found.append(own_key(made.sample) or made.key)
@@ -80,7 +87,7 @@ def survey(
     workforce: Workforce,
     compared: Schema | None = None,
 ) -> Survey:
-    """By ascending index.
+    """Make the source's samples at `indices`, and return their keys and digests by ascending index.
 
     There are digests only with an `encoder`, and 0 is that of a sample that is skipped. They are of the
     `compared` columns, or of all.
@@ -88,27 +95,24 @@ def survey(
     if maker.transform and maker.transform.batch_size:  # so that each row is known by what it was made from
         maker = replace(maker, transform=replace(maker.transform, batch_size=1))
     found = [Survey(np.zeros(0, np.int64), np.zeros(0, np.uint64), np.zeros(0, np.uint64))]
-    tasks, count = _stretches(source, indices), -(-len(indices) // _AT_ONCE)
-    results = workforce.run(_Surveyor(maker, encoder, compared), tasks, count)
-    with closing(results), workforce.bar("Checking", len(indices)) as bar:
-        for part in results:
-            found.append(part)
-            bar.update(len(np.unique(part.indices)))
+    tasks, count = _tasks(source, indices), -(-len(indices) // _AT_ONCE)
+    found += workforce.run("Checking", _Surveyor(maker, encoder, compared), tasks, count, len(indices))
     whole = Survey(*map(np.concatenate, zip(*found, strict=True)))
     order = np.argsort(whole.indices, kind="stable")
     return Survey(whole.indices[order], whole.keys[order], whole.digests[order] if encoder else whole.digests)
 
 
-def _stretches(source: Source, indices: Ints) -> Iterator[_Stretch]:
+def _tasks(source: Source, indices: Ints) -> Iterator[_SurveyTask]:
     if not isinstance(source, ChunkedSource):
         if source.places is not None:
             indices = indices[np.argsort(source.places[indices], kind="stable")]
-        for own in np.split(indices, range(_AT_ONCE, len(indices), _AT_ONCE)) if len(indices) else ():
-            yield _Stretch(own, source.addresses(own.tolist()), list(map(source.key, own.tolist())))
+        for start in range(0, len(indices), _AT_ONCE):
+            own = indices[start : start + _AT_ONCE]
+            yield _SurveyTask(own, source.addresses(own.tolist()), list(map(source.key, own.tolist())))
         return
     by_chunk = np.split(indices, np.searchsorted(indices, source.starts[1:-1]))
     for chunk, start, own in zip(source.chunks, source.starts, by_chunk, strict=False):
         if len(own) and source.is_private:
-            yield _Stretch(own, list(source.reader.rows_of(chunk, own - start)))
+            yield _SurveyTask(own, list(source.reader.rows_of(chunk, own - start)))
         elif len(own):
-            yield _Stretch(own, own - start, (), chunk)
+            yield _SurveyTask(own, own - start, (), chunk)

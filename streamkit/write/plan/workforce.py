@@ -8,17 +8,24 @@ import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import suppress
+from contextlib import closing, suppress
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple, Never, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from streamkit import forking, system
 from streamkit.errors import ConfigError, WorkerError
 from streamkit.progress import Bar
 from streamkit.stores.redact import redact
 
+
+class _Result(Protocol):
+    @property
+    def samples(self) -> int:
+        """How far it moves the progress bar."""
+
+
 AnyTask = TypeVar("AnyTask", contravariant=True)
-Result = TypeVar("Result", covariant=True)
+Result = TypeVar("Result", bound=_Result, covariant=True)
 
 
 class Runner(Protocol[AnyTask, Result]):
@@ -26,7 +33,7 @@ class Runner(Protocol[AnyTask, Result]):
 
     @property
     def reader(self) -> object:
-        """What leads to the user's own code."""
+        """The object that holds the user's own code, which is checked for safety under a fork."""
 
     def finish(self, task: AnyTask) -> Iterator[Result]: ...
 
@@ -48,13 +55,21 @@ class Workforce(NamedTuple):
     scheduler: str | None
     progress: bool
 
-    def bar(self, doing: str, samples: int) -> "Bar[Never]":
-        return Bar(desc=doing, total=samples, unit=" samples", delay=1, disable=not self.progress)
-
     def run(
+        self, doing: str, runner: Runner[AnyTask, Result], tasks: Iterable[AnyTask], count: int, samples: int
+    ) -> list[Result]:
+        """Run about `count` tasks under a progress bar, and return their results as they finished."""
+        finished = []
+        bar = Bar(desc=doing, total=samples, unit=" samples", delay=1, disable=not self.progress)
+        with bar, closing(self._results(runner, tasks, count)) as results:
+            for result in results:
+                finished.append(result)
+                bar.update(result.samples)
+        return finished
+
+    def _results(
         self, runner: Runner[AnyTask, Result], tasks: Iterable[AnyTask], count: int
     ) -> Generator[Result, None, None]:
-        """The results of about `count` tasks, as they finish."""
         if self.scheduler and count:
             return _on_dask(runner, tasks, self.scheduler)
         context, workers = multiprocessing.get_context(system.START_METHOD), min(self.workers, count)
@@ -74,7 +89,7 @@ def _finish(runner: Runner[AnyTask, Result], task: AnyTask) -> list[Result]:
 def _submit_lazily(
     submit: Callable[[AnyTask], Future[list[Result]]], tasks: Iterable[AnyTask], room: Callable[[], int]
 ) -> Generator[Result, None, None]:
-    """Tasks are made as they are needed, since all of them together would not fit in memory."""
+    """Yield the results of `tasks`, with at most `room()` under way: all would not fit in memory."""
     running: set[Future[list[Result]]] = set()
 
     def finished() -> Generator[Result, None, None]:
@@ -97,7 +112,8 @@ def _start_process(
     global _runner
     _runner = runner
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the coordinator decides
-    if torch := sys.modules.get("torch"):
+    torch = sys.modules.get("torch")
+    if torch:
         torch.set_num_threads(1)  # its thread pool does not survive a fork
     parents_end.close()
     if may_hang:
@@ -124,11 +140,12 @@ def _in_processes(
     try:
         yield from _submit_lazily(lambda task: pool.submit(_run_in_process, task), tasks, lambda: workers + 1)
     except BrokenProcessPool:
-        raise WorkerError(
-            f"A worker process died, perhaps for lack of memory. {_RUN_AGAIN}, with fewer --workers."
-            + _GUARD * (context.get_start_method() != "fork")
-            + (" Code that calls JAX or TensorFlow hangs in a worker, and needs workers=1." * may_hang)
-        ) from None
+        message = f"A worker process died, perhaps for lack of memory. {_RUN_AGAIN}, with fewer --workers."
+        if context.get_start_method() != "fork":
+            message += _GUARD
+        if may_hang:
+            message += " Code that calls JAX or TensorFlow hangs in a worker, and needs workers=1."
+        raise WorkerError(message) from None
     except Exception:
         pool.shutdown(cancel_futures=True)  # shards that are under way are worth finishing
         raise

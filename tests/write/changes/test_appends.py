@@ -65,6 +65,13 @@ def test_made_up_keys_count_on_and_a_second_run_adds_nothing(out, form, split):
     assert stored() == {str(n): n for n in range(40) if n != 19}
 
 
+def test_a_deleted_sample_that_is_appended_again_is_announced(out, caplog):
+    write(out, range(5))
+    delete(out, "key-3-")
+    append(out, range(6))
+    assert "1 sample(s) that were deleted from" in caplog.text and len(by_key(out)) == 6
+
+
 def test_a_list_that_has_grown_adds_its_end(out):
     for count in (20, 25, 40):
         convert([{"n": n} for n in range(count)], out, mode="append")

@@ -21,14 +21,14 @@ from streamkit.write.plan.survey import survey
 from streamkit.write.plan.workforce import Workforce
 
 #: Fewer equal samples may be chance.
-_TELLING = 3
+_FEWEST_MATCHES = 3
 _MOST_PROBED_SHARDS = 16
 _GIVE_KEYS = "Append only the new samples, or write a new dataset whose samples have a `key` of their own."
 
 
 @dataclass
-class Twins:
-    """Compares samples without their keys. A content that several samples have shows nothing."""
+class DuplicateFinder:
+    """Matches samples by content, without their keys. A content that repeats is no evidence."""
 
     source: Source
     encoder: SampleEncoder
@@ -36,7 +36,8 @@ class Twins:
 
     def refuse_recounted(self, stored: Collection[StoredSamples]) -> None:
         """Before made-up keys count on: refuse a source that holds most of some earlier upload."""
-        if not stored or not (schema := self._without()):
+        schema = self._schema_without()
+        if not stored or not schema:
             return
         _, contents = self._in_source(np.arange(len(self.source)), schema)
         for own in stored:
@@ -44,9 +45,13 @@ class Twins:
             lasts = sorted({min(version.shards, len(ends)) - 1 for version in own.index.history})
             for last in {*lasts[: _MOST_PROBED_SHARDS // 2], *lasts[-_MOST_PROBED_SHARDS // 2 :]}:
                 # An upload's last shard may be nearly empty.
-                start = min(ends[last] - own.index.shards[last].samples, max(ends[last] - 2 * _TELLING, 0))
+                start = min(
+                    ends[last] - own.index.shards[last].samples, max(ends[last] - 2 * _FEWEST_MATCHES, 0)
+                )
                 digests = own.digests(np.arange(start, ends[last]), schema)
-                if np.isin(_single(digests), contents).sum() >= max(_TELLING, len(digests) // 2 + 1):
+                if np.isin(_occurring_once(digests), contents).sum() >= max(
+                    _FEWEST_MATCHES, len(digests) // 2 + 1
+                ):
                     raise ConfigError(
                         f"Part of the source is in {own.store.url} already, at other places, and without "
                         f"keys nothing tells which samples are new. {_GIVE_KEYS} To append them all, pass "
@@ -56,7 +61,10 @@ class Twins:
     def refuse_shifted(self, own: StoredSamples, rows: Ints, indices: Ints) -> None:
         """Refuse if the `indices` differ from the `rows` that have their keys because rows have moved."""
         rows = rows[pc.match_substring_regex(own.names.take(rows).cast(pa.string()), r"(^|/)\d+$").to_numpy()]
-        if len(rows) >= _TELLING and len(self._among(own, rows, indices, self._without())) >= _TELLING:
+        if (
+            len(rows) >= _FEWEST_MATCHES
+            and len(self._matching(own, rows, indices, self._schema_without())) >= _FEWEST_MATCHES
+        ):
             raise ConfigError(
                 f"The keys in {own.store.url} are the numbers of rows, and rows of the source have moved "
                 f"since, so nothing was appended. {_GIVE_KEYS}"
@@ -80,7 +88,7 @@ class Twins:
 
         def among(rows: Ints) -> Ints:
             alike = indices[np.isin(names[indices], stored[rows])]
-            return self._among(own, rows, alike, self._without(*labels))
+            return self._matching(own, rows, alike, self._schema_without(*labels))
 
         rows = np.flatnonzero(is_gone & np.isin(stored, names[indices]))
         shards = list(by_shard(own.index, rows).values())
@@ -88,8 +96,8 @@ class Twins:
         found = among(rows[:probed])
         return among(rows) if len(found) and probed < len(rows) else found
 
-    def _without(self, *ignored: str) -> Schema | None:
-        """The columns but for these and the key, if any are left."""
+    def _schema_without(self, *ignored: str) -> Schema | None:
+        """The schema without the key and the `ignored` columns. None if none is left."""
         root = self.encoder.schema.root
         kept = tuple(child for child in root.children if child[0] not in ("key", *ignored))
         return Schema.of(replace(root, children=kept)) if kept else None
@@ -98,13 +106,14 @@ class Twins:
         found = survey(self.source, indices, self.encoder.maker, self.encoder, self.workforce, schema)
         return found.indices, found.digests
 
-    def _among(self, own: StoredSamples, rows: Ints, indices: Ints, schema: Schema | None) -> Ints:
+    def _matching(self, own: StoredSamples, rows: Ints, indices: Ints, schema: Schema | None) -> Ints:
+        """Those of the source's `indices` whose content equals that of one of the stored `rows`."""
         if schema is None or not len(rows):
             return indices[:0]
         places, contents = self._in_source(indices, schema)
-        return np.unique(places[np.isin(contents, _single(own.digests(rows, schema)))])
+        return np.unique(places[np.isin(contents, _occurring_once(own.digests(rows, schema)))])
 
 
-def _single(digests: Hashes) -> Hashes:
+def _occurring_once(digests: Hashes) -> Hashes:
     values, counts = np.unique(digests, return_counts=True)
     return np.asarray(values[counts == 1])
