@@ -71,6 +71,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _status(error: BaseException) -> int | None:
+    """The HTTP error status that an exception carries, wherever its library keeps it."""
     response = getattr(error, "response", None)
     candidates = [getattr(error, name, None) for name in ("status", "status_code")]
     candidates.append(getattr(response, "status_code", None))
@@ -90,9 +91,11 @@ def _retry_after(error: BaseException) -> float:
     else:
         headers = getattr(error, "headers", None) or getattr(response, "headers", None)
     headers = {name.lower(): value for name, value in (headers or {}).items()}
-    if spent := re.search(r";\s*r=0\s*;\s*t=(\d+)", headers.get("ratelimit", "")):  # the Hub's
+    spent = re.search(r";\s*r=0\s*;\s*t=(\d+)", headers.get("ratelimit", ""))
+    if spent:  # the Hub's
         return float(spent[1])
-    if (after := headers.get("retry-after", "").strip()).isdecimal():
+    after = headers.get("retry-after", "").strip()
+    if after.isdecimal():
         return float(after)
     with suppress(ValueError):
         return max(parsedate_to_datetime(after).timestamp() - time.time(), 0)
@@ -113,7 +116,8 @@ def _is_network(error: BaseException) -> bool:
 def untrusted(chain: Iterable[BaseException], url: str) -> StoreError | None:
     """The error for a certificate that was not accepted, which no retry would cure."""
     for link in chain:
-        if reason := re.search(r"CERTIFICATE_VERIFY_FAILED\] ([^(]*)", str(link)):
+        reason = re.search(r"CERTIFICATE_VERIFY_FAILED\] ([^(]*)", str(link))
+        if reason:
             return StoreError(
                 f"The certificate of {url} is not trusted ({reason[1].strip()}). Check the URL and this "
                 "machine's clock. For a private authority or a proxy, name its file in SSL_CERT_FILE, or "
@@ -123,6 +127,7 @@ def untrusted(chain: Iterable[BaseException], url: str) -> StoreError | None:
 
 
 def explain(error: Exception, url: str, protocol: str, options: Mapping[str, Any]) -> StoreError | DataError:
+    """Our error for a driver's exception about `url`, without the secrets in `options`."""
     # Drivers wrap causes in misleading types (the HTTP one reports an outage as "not found").
     chain = list(_chain(error))
     status = next(filter(None, map(_status, chain)), None)
@@ -137,7 +142,8 @@ def explain(error: Exception, url: str, protocol: str, options: Mapping[str, Any
         busy = kind(f"{url} answered HTTP {status}.")
         busy.retry_after = max(map(_retry_after, chain))
         return busy
-    if distrust := untrusted(chain, url):
+    distrust = untrusted(chain, url)
+    if distrust:
         return distrust
     signed_out = (
         status == 401
@@ -149,7 +155,8 @@ def explain(error: Exception, url: str, protocol: str, options: Mapping[str, Any
     if signed_out or denied or status == 403:
         advice = SIGN_IN.get(protocol, "Check the credentials in `storage_options`.")
         is_unsigned = any(type(link).__name__ == "NoCredentialsError" for link in chain)
-        return (NoCredentialsError if is_unsigned else AccessError if signed_out else ForbiddenError)(
+        refusal = AccessError if signed_out else ForbiddenError
+        return (NoCredentialsError if is_unsigned else refusal)(
             f"Access to {url} was refused ({cause}). The credentials are missing, expired or lack "
             f"permission. {advice}"
         )

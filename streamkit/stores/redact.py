@@ -14,6 +14,7 @@ _SHORTEST = 6
 
 
 def _secrets(value: Any, secret: bool = False) -> Iterator[str]:
+    """The texts in nested options that lie under a name such as `key` or `token`."""
     if isinstance(value, Mapping):
         for name, item in value.items():
             yield from _secrets(item, secret or bool(_SECRET_NAME.search(str(name))))

@@ -1,21 +1,29 @@
 """The one retry loop: backoff on a single store, and failover among mirrors."""
 
-from __future__ import annotations
-
 import logging
 import random
 import threading
 import time
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, TypeVar
+from typing import Protocol, TypeVar
 
 from streamkit.errors import DataError, NotFoundError, StoreError, StreamkitError, TransientError
 from streamkit.threads import sleep
 
-if TYPE_CHECKING:
-    from streamkit.stores.store import Store
 
+class Mirror(Protocol):
+    """What the retry loop needs of a `Store`."""
+
+    retries: int
+    #: Until this time of `time.monotonic`, the other mirrors are tried first.
+    demoted_until: float
+
+    @property
+    def url(self) -> str: ...
+
+
+S = TypeVar("S", bound=Mirror)
 T = TypeVar("T")
 log = logging.getLogger("streamkit")
 
@@ -29,9 +37,7 @@ _jitter = random.SystemRandom()  # leaves the training process's generator alone
 _retrying = ContextVar("retrying", default=False)
 
 
-def with_retries(
-    stores: Sequence[Store], action: Callable[[Store], T], cancel: threading.Event | None = None
-) -> T:
+def with_retries(stores: Sequence[S], action: Callable[[S], T], cancel: threading.Event | None = None) -> T:
     """Run `action` on the first of `stores` where it works, pausing only once all of them have failed.
 
     Store calls made inside `action` get a single attempt, so that a whole step (download, then verify)
@@ -54,16 +60,15 @@ def pause_before_retry(attempt: int) -> None:
     sleep(_backoff(attempt))
 
 
-def _attempts(
-    stores: Sequence[Store], action: Callable[[Store], T], rest: Callable[[float], bool | None]
-) -> T:
+def _attempts(stores: Sequence[S], action: Callable[[S], T], wait: Callable[[float], bool | None]) -> T:
+    """Try the stores in rounds. `wait` pauses between two rounds, and returns True to give up."""
     now = time.monotonic()
-    hopeful = sorted(stores, key=lambda store: store.demoted_until > now)
-    errors: dict[Store, StreamkitError] = {}
+    remaining = sorted(stores, key=lambda store: store.demoted_until > now)
+    errors: dict[S, StreamkitError] = {}
     damaged = dict.fromkeys(stores, 0)
     attempt = 0
     while True:
-        for store in list(hopeful):
+        for store in list(remaining):
             try:
                 result = action(store)
             except (StoreError, DataError) as error:
@@ -75,23 +80,24 @@ def _attempts(
                     store.demoted_until = time.monotonic() + _DEMOTED_FOR
                 curable = isinstance(error, TransientError | DataError)
                 if not curable or attempt >= store.retries or damaged[store] >= _TRIES_WHEN_DAMAGED:
-                    hopeful.remove(store)
+                    remaining.remove(store)
             else:
                 for failed in errors.keys() - {store}:
                     log.warning("Used the mirror %s, because: %s", store.url, errors[failed])
                 return result
-        if hopeful:
+        if remaining:
             pause = _backoff(attempt)
-            asked = min(getattr(errors[store], "retry_after", 0.0) for store in hopeful)
+            asked = min(getattr(errors[store], "retry_after", 0.0) for store in remaining)
             pause = max(pause, min(asked, _LONGEST_ASKED_PAUSE))
             level = logging.WARNING if attempt >= 2 else logging.INFO
-            log.log(level, "%s Trying again in %.1f s.", errors[hopeful[0]], pause)
-        if not hopeful or rest(pause):
+            log.log(level, "%s Trying again in %.1f s.", errors[remaining[0]], pause)
+        if not remaining or wait(pause):
             raise _final(list(errors.values()), attempt + 1) from None
         attempt += 1
 
 
 def _final(errors: list[StreamkitError], attempts: int) -> StreamkitError:
+    """The error to raise once every store has been given up."""
     if len(errors) > 1:
         same = all(type(error) is type(errors[0]) for error in errors)
         kind = type(errors[0]) if same and not isinstance(errors[0], TransientError) else StoreError

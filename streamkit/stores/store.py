@@ -22,11 +22,10 @@ from streamkit.stores.retry import with_retries
 from streamkit.stores.transfer.connections import LinkReport, budget_for
 from streamkit.stores.transfer.download import RANGE_SIZE, Download, split
 from streamkit.stores.transfer.multipart import MultipartUpload
+from streamkit.stores.transfer.request import Buffer as Buffer
 from streamkit.stores.transfer.request import FileTarget, MemoryTarget, Transfer
 from streamkit.threads import interruptibly, threaded
 from streamkit.units import KB, MB, whole_number
-
-Buffer = bytes | bytearray | memoryview
 
 DEFAULT_RETRIES = 10  # with the backoff, rides out about two minutes
 DEFAULT_STALL_TIMEOUT = 30.0
@@ -181,17 +180,18 @@ class Store(ABC):
         name: str,
         transfer: Transfer,
         due: float = 0,
-        impatient: bool = False,
+        drop_if_slow: bool = False,
         wanted: Callable[[], bool] | None = None,
     ) -> None:
         """Make one request for a file, once there is a connection and if it is then still `wanted`.
 
-        An `impatient` one is also given up if it is far slower than the others have been.
+        An `drop_if_slow` one is also given up if it is far slower than the others have been.
         """
 
         def slowest() -> float:
             budget = budget_for(self.server or "")
-            return max(_SLOWEST_LINK / max(budget.in_use, 1), impatient * budget.usual_speed * _SLOWEST_SHARE)
+            share_of_usual = budget.usual_speed * _SLOWEST_SHARE if drop_if_slow else 0
+            return max(_SLOWEST_LINK / max(budget.in_use, 1), share_of_usual)
 
         transfer.watch(self.url_of(name), self.stall_timeout, slowest)
         try:
@@ -290,7 +290,7 @@ class Store(ABC):
 
 
 def _due(size: int | None) -> float:
-    """Large files take their turn. Small ones, such as an index or a lock, do not wait behind them."""
+    """A request's place in the queue for connections. An index or a lock does not wait behind large files."""
     return time.monotonic() if size and size >= MB else 0
 
 
@@ -315,7 +315,8 @@ class _RangeFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}
+        self._position = max(0, origins[whence] + offset)
         return self._position
 
     def readinto(self, buffer: Any) -> int:

@@ -38,7 +38,8 @@ def is_url(address: str) -> bool:
 
 def _as_url(path: str) -> str | None:
     """The URL that `path` would be with the right slashes after its colon."""
-    if not (match := _SCHEME.fullmatch(path)):
+    match = _SCHEME.fullmatch(path)
+    if not match:
         return None
     from fsspec import available_protocols
 
@@ -113,7 +114,8 @@ def open_store(location: Location, options: Options | None = None) -> Store:
         >>> store.read("notes.txt")
         b'lr=0.01'
     """
-    if not isinstance(location, str | os.PathLike) or not (address := os.fspath(location)):
+    address = os.fspath(location) if isinstance(location, str | os.PathLike) else ""
+    if not address:
         raise ConfigError(f"Expected a path or a URL such as gs://bucket/folder, not {location!r}.")
     address = _normalized(mosaic.databricks_path(address))
     protocol = _protocol(address)
@@ -131,8 +133,9 @@ def open_store(location: Location, options: Options | None = None) -> Store:
     from streamkit.stores.backends.remote import RemoteStore
     from streamkit.stores.backends.services import AzureStore, GcsHmacStore, GcsStore, HttpStore, S3Store
 
-    if protocol == "gs" and (keys := mosaic.gcs_hmac_keys(chosen)):
-        return GcsHmacStore(address, keys | chosen, protocol)
+    hmac_keys = mosaic.gcs_hmac_keys(chosen) if protocol == "gs" else None
+    if hmac_keys:
+        return GcsHmacStore(address, hmac_keys | chosen, protocol)
     if protocol == "s3":
         chosen = mosaic.s3_options(address, chosen)
     if protocol == "az":

@@ -87,7 +87,8 @@ def data_spans(fd: int) -> Iterator[tuple[int, int]]:
     with suppress(OSError):  # which also ends the loop, after the last data
         while True:
             start = os.lseek(fd, end, os.SEEK_DATA)
-            yield start, (end := os.lseek(fd, start, os.SEEK_HOLE))
+            end = os.lseek(fd, start, os.SEEK_HOLE)
+            yield start, end
 
 
 _HAS_HOLES = hasattr(os.stat_result, "st_blocks")
@@ -108,7 +109,7 @@ def room_for(spans: Sequence[tuple[int, int]], size: int) -> int:
 
 
 def free_space(folder: Path) -> int:
-    """On the disk that holds `folder`, or will once it is made."""
+    """The free bytes on the disk that holds `folder`, or will once it is made."""
     try:
         return shutil.disk_usage(folder).free
     except OSError:
@@ -121,7 +122,7 @@ _NETWORK_DISKS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "pan
 
 
 def is_network_disk(path: Path) -> bool:
-    """Only Linux is asked."""
+    """Whether a path is on NFS, Lustre or the like. Only Linux tells."""
     with suppress(OSError):
         mounts = [line.split()[1:3] for line in Path("/proc/mounts").read_text(errors="replace").splitlines()]
         kinds = {Path(folder.replace("\\040", " ")): kind for folder, kind in mounts}
@@ -155,6 +156,7 @@ def set_label(fd: int, name: str, text: str) -> None:
 
 
 def label(path: Path, name: str) -> str | None:
+    """The note that `set_label` attached to a file, if any."""
     with suppress(OSError, AttributeError):
         return os.getxattr(path, f"user.{name}").decode(errors="replace")
     return None

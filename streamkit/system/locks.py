@@ -24,7 +24,7 @@ except ImportError:
 
 
 def lock(fd: int) -> None:
-    """Raises BlockingIOError if another descriptor has the lock. A forked child shares it."""
+    """Lock a file, or raise BlockingIOError if another descriptor has the lock. A forked child shares it."""
     if _HAS_FCNTL:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     elif not filelock.lock_descriptor(fd, blocking=False):
@@ -34,14 +34,17 @@ def lock(fd: int) -> None:
 def is_locked(fd: int) -> bool:
     """Whether another descriptor has the lock. Close this one straight afterwards."""
     try:
-        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB) if _HAS_FCNTL else lock(fd)
+        if _HAS_FCNTL:
+            fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        else:
+            lock(fd)
     except BlockingIOError:
         return True
     return False
 
 
 def wait_for_lock(fd: int) -> None:
-    """Take turns with other processes. A forked child does not share this lock."""
+    """Lock a file, once no other process has it. A forked child does not share this lock."""
     if _HAS_FCNTL:
         fcntl.lockf(fd, fcntl.LOCK_EX)
     else:
@@ -58,7 +61,7 @@ def read_locked(path: Path) -> bytes:
 
 
 def lock_byte(fd: int, offset: int) -> None:
-    """Raises OSError if another process has that byte. It stays readable through a map."""
+    """Lock one byte, or raise OSError if another process has it. It stays readable through a map."""
     if sys.platform == "win32":
         import msvcrt
 
@@ -96,7 +99,8 @@ class FolderLock:
         """The number of the process that has the lock."""
         with suppress(OSError):  # only Linux tells
             pattern = rf"WRITE +(\d+) \w+:\w+:{os.fstat(self._fd).st_ino} "
-            if match := re.search(pattern, Path("/proc/locks").read_text()):
+            match = re.search(pattern, Path("/proc/locks").read_text())
+            if match:
                 return match[1]
         return "unknown"
 

@@ -26,7 +26,7 @@ def absolute(path: str | os.PathLike[str]) -> str:
     if sys.platform != "win32":
         return os.path.abspath(os.path.expanduser(path))
     text = re.sub(r"^/(?=[A-Za-z]:)", "", os.fspath(path))  # from file:///C:/data
-    text = re.sub(r"^\\\\\?\\(UNC\\)?", lambda match: "//" * bool(match[1]), text)
+    text = re.sub(r"^\\\\\?\\(UNC\\)?", lambda match: "//" if match[1] else "", text)
     text = os.path.abspath(os.path.expanduser(text))
     real = real_path(text)  # only for its letter case: links stay as they are
     return (real if real.lower() == text.lower() else text).replace("\\", "/")
@@ -43,7 +43,8 @@ def native(path: str) -> str:
         elif part not in ("", ".", ".."):
             parts.append(part)
     start = "\\\\?\\" if has_drive(path) else "\\\\?\\UNC\\"
-    return start + "\\".join(parts) + "\\" * (len(parts) <= (1 if has_drive(path) else 2))
+    is_root = len(parts) <= (1 if has_drive(path) else 2)  # a drive, or a server and its share
+    return start + "\\".join(parts) + ("\\" if is_root else "")
 
 
 def is_forbidden(path: str) -> bool:

@@ -1,6 +1,7 @@
 """How processes start, and what this one may use."""
 
 import errno
+import math
 import multiprocessing
 import os
 import sys
@@ -18,7 +19,7 @@ START_METHOD = "fork" if sys.platform == "linux" and hasattr(os, "fork") else "s
 MOST_POOLED = 61 if sys.platform == "win32" else sys.maxsize
 
 _C_RUNTIME_DESCRIPTORS = 8192  # on Windows
-_DEAF_FOR = 0.2  # seconds
+_CTRL_C_POLL = 0.2  # seconds
 
 
 def at_fork(**hooks: Callable[[], object]) -> None:
@@ -38,6 +39,7 @@ def worker_context(given: Any) -> Any:
 
 
 def is_running(pid: int) -> bool:
+    """Whether a process exists and is no zombie."""
     import psutil
 
     with suppress(psutil.Error):
@@ -50,7 +52,7 @@ def keyboard_wait(wait: Callable[[float | None], object], timeout: float | None 
     if sys.platform != "win32":
         return bool(wait(timeout))
     end = time.monotonic() + (float("inf") if timeout is None else timeout)
-    while not wait(min(max(end - time.monotonic(), 0), _DEAF_FOR)):
+    while not wait(min(max(end - time.monotonic(), 0), _CTRL_C_POLL)):
         if time.monotonic() >= end:
             return False
     return True
@@ -65,7 +67,7 @@ class Holder(NamedTuple):
 
 
 def holders(folder: Path, suspended: bool) -> Iterator[Holder]:
-    """The other processes, or those of them that are `suspended`."""
+    """The other processes, or only the `suspended` ones, with the files that each has open in `folder`."""
     import psutil
 
     folder = folder.resolve()
@@ -97,10 +99,10 @@ def _cpu_quota() -> int:
     for folder in _control_groups("cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with suppress(OSError, ValueError):  # no limit is spelled "max", or -1
-                time_allowed, period = map(
-                    int, " ".join((folder / name).read_text() for name in names).split()
-                )
-                quotas += [-(-time_allowed // period)] * (time_allowed > 0)
+                text = " ".join((folder / name).read_text() for name in names)
+                time_allowed, period = map(int, text.split())
+                if time_allowed > 0:
+                    quotas.append(math.ceil(time_allowed / period))
     return min(quotas)
 
 
@@ -109,7 +111,7 @@ def cpus() -> int:
 
 
 def ram() -> int:
-    """The machine's, or its container's."""
+    """The bytes of memory that the machine has, or that its container may use."""
     if not hasattr(os, "sysconf"):
         import psutil
 
@@ -132,6 +134,7 @@ def _control_groups(controller: str) -> Iterator[Path]:
 
 
 def most_descriptors() -> int:
+    """How many files this process may have open."""
     if sys.platform == "win32":
         return _C_RUNTIME_DESCRIPTORS
     import resource

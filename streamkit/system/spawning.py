@@ -28,7 +28,8 @@ class _MainFinder(pickle.Pickler):
 
 def _from_main(value: Any) -> list[str]:
     with open(os.devnull, "wb") as nowhere:
-        (finder := _MainFinder(nowhere)).dump(value)
+        finder = _MainFinder(nowhere)
+        finder.dump(value)
     return finder.names
 
 
@@ -38,12 +39,14 @@ def can_start(context: Any, value: Any, must_pickle: bool = False) -> bool:
     Without `must_pickle`, a value that cannot be pickled is left for the start to report.
     """
     forks = (context or multiprocessing).get_start_method() == "fork"
-    if problem := None if forks else _problem(value, must_pickle):
+    problem = None if forks else _problem(value, must_pickle)
+    if problem:
         warnings.warn(f"This process does the work alone. {problem}", StreamkitWarning, stacklevel=2)
     return not problem
 
 
 def _problem(value: Any, must_pickle: bool) -> str | None:
+    """Why a spawned process could not start with `value`, or None if it could."""
     main = sys.modules["__main__"]
     script = getattr(main, "__file__", None)
     if getattr(getattr(main, "__spec__", None), "name", "").rpartition(".")[2] == "__main__":

@@ -30,7 +30,7 @@ _NORMAL_FILE = 0x80
 _NO_HANDLE = wintypes.HANDLE(-1).value
 _ACCESS_DENIED, _SHARING_VIOLATION = 5, 32
 # In seconds. "Access denied" may pass too, but more often means what it says.
-_PATIENCE = {_SHARING_VIOLATION: 10.0, _ACCESS_DENIED: 0.25}
+_RETRY_FOR = {_SHARING_VIOLATION: 10.0, _ACCESS_DENIED: 0.25}
 
 _create_file = ctypes.WinDLL("kernel32", use_last_error=True).CreateFileW
 _create_file.restype = wintypes.HANDLE
@@ -45,15 +45,17 @@ _create_file.argtypes = (
 )
 
 
-def _patiently(call: Callable[[], T]) -> T:
+def _retry_while_in_use(call: Callable[[], T]) -> T:
+    """Repeat a call for as long as another program may be holding its file."""
     began, pause = time.monotonic(), 0.001
     while True:
         try:
             return call()
         except PermissionError as error:
-            if time.monotonic() - began >= _PATIENCE.get(error.winerror, 0):
+            if time.monotonic() - began >= _RETRY_FOR.get(error.winerror, 0):
                 raise
-        time.sleep(pause := min(2 * pause, 0.05))
+        pause = min(2 * pause, 0.05)
+        time.sleep(pause)
 
 
 def open_file(path: str | os.PathLike[str], create: int | None = None) -> int:
@@ -67,19 +69,19 @@ def open_file(path: str | os.PathLike[str], create: int | None = None) -> int:
             raise OSError(None, ctypes.FormatError(code).rstrip("."), name, code)
         return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
 
-    return _patiently(attempt)
+    return _retry_while_in_use(attempt)
 
 
 def _move_aside(path: Path) -> Path:
-    """To a name like an unfinished write's, so that the next upload clears away what a kill leaves."""
+    """Rename a file like an unfinished write, so that the next upload clears away what a kill leaves."""
     aside = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    _patiently(lambda: os.rename(path, aside))
+    _retry_while_in_use(lambda: os.rename(path, aside))
     return aside
 
 
 def _discard(aside: Path) -> None:
     with suppress(OSError):
-        _patiently(aside.unlink)
+        _retry_while_in_use(aside.unlink)
 
 
 def remove(path: str | os.PathLike[str], missing_ok: bool = False) -> None:
@@ -94,13 +96,13 @@ def remove(path: str | os.PathLike[str], missing_ok: bool = False) -> None:
 
 def replace(source: Path, target: Path) -> None:
     try:
-        _patiently(lambda: os.replace(source, target))
+        _retry_while_in_use(lambda: os.replace(source, target))
     except PermissionError as error:
         if error.winerror != _ACCESS_DENIED or not target.is_file() or not os.access(target, os.W_OK):
             raise
         aside = _move_aside(target)  # a file that is open can be renamed, but not replaced
         try:
-            _patiently(lambda: os.replace(source, target))
+            _retry_while_in_use(lambda: os.replace(source, target))
         except BaseException:
             os.rename(aside, target)
             raise

@@ -30,7 +30,8 @@ class _RepositoryPath(NamedTuple):
 
 
 def _parse(address: str) -> _RepositoryPath:
-    if not (match := _ADDRESS.fullmatch(address)):
+    match = _ADDRESS.fullmatch(address)
+    if not match:
         raise ConfigError(f"{address} names no repository. Use hf://datasets/OWNER/NAME/path.")
     revision = quote(unquote(match["revision"] or "main"), safe="")
     path = "/".join(filter(None, (match["path"] or "").split("/")))
@@ -38,6 +39,7 @@ def _parse(address: str) -> _RepositoryPath:
 
 
 def _saved_token() -> str | None:
+    """The user's token for the Hub, from HF_TOKEN or from where `hf auth login` saves it."""
     try:
         from huggingface_hub import get_token
     except ImportError:  # `hf auth login` may have run in another environment
@@ -58,7 +60,7 @@ class HubStore(HttpStore):
     def __init__(self, address: str, options: Mapping[str, Any], protocol: str) -> None:
         super().__init__(address, options, protocol)
         _parse(address)
-        self._driver_options = dict(options)
+        self._given_options = dict(options)
         endpoint = self._options.pop("endpoint", None) or os.environ.get("HF_ENDPOINT")
         self._endpoint = str(endpoint or "https://huggingface.co").rstrip("/")
 
@@ -137,4 +139,4 @@ class HubStore(HttpStore):
 
     def _driver(self) -> RemoteStore:
         """The same folder through huggingface_hub, which knows how to make a commit."""
-        return RemoteStore(self._address, self._driver_options, self._protocol)
+        return RemoteStore(self._address, self._given_options, self._protocol)

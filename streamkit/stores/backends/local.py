@@ -70,7 +70,7 @@ class LocalStore(Store):
                     yield Entry(f"{name}/", 0)
 
     def _report_loop(self, first: str, again: str) -> None:
-        """A link straight back up only repeats files. On a longer way round, they would get other names."""
+        """Warn of a link straight back up, which only repeats files. A longer loop would rename them."""
         start, end = Path(self._join(first)), Path(self._join(again))
         if end.parent.resolve() != start.resolve() / end.parent.relative_to(start):
             raise StoreError(f"Links make a loop: {end} is {start} again. Remove a link on that path.")

@@ -16,7 +16,8 @@ _AZURE_SIGN_INS = {"account_key", "anon", "client_id", "connection_string", "cre
 
 def databricks_path(address: str) -> str:
     """Where a Databricks cluster mounts `dbfs:/path`. Any other address comes back as it is."""
-    if not (match := re.fullmatch(r"dbfs:/(?!/)(.*)", address, re.I)):
+    match = re.fullmatch(r"dbfs:/(?!/)(.*)", address, re.I)
+    if not match:
         return address
     path = f"/{match[1]}" if match[1].startswith("Volumes/") else f"/dbfs/{match[1]}"
     if "DATABRICKS_RUNTIME_VERSION" not in os.environ:
@@ -28,12 +29,14 @@ def databricks_path(address: str) -> str:
 
 
 def s3_options(address: str, options: dict[str, Any]) -> dict[str, Any]:
+    """`options`, with those that mosaic's environment variables for S3 stand for."""
     found: dict[str, Any] = {}
     if "endpoint_url" not in (options.get("client_kwargs") or {}):
         found["endpoint_url"] = os.environ.get("S3_ENDPOINT_URL")
     paid = {name.strip() for name in os.environ.get("MOSAICML_STREAMING_AWS_REQUESTER_PAYS", "").split(",")}
     found["requester_pays"] = address.split("/")[2] in paid
-    if acl := os.environ.get("S3_CANNED_ACL"):
+    acl = os.environ.get("S3_CANNED_ACL")
+    if acl:
         found["s3_additional_kwargs"] = {"ACL": acl}
     return {name: value for name, value in found.items() if value} | options
 
@@ -47,15 +50,17 @@ def gcs_hmac_keys(options: dict[str, Any]) -> dict[str, str] | None:
 
 
 def azure_place(address: str, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """mosaic writes to `azure://CONTAINER/path`, but reads `azure://ACCOUNT.blob.../CONTAINER/path`."""
+    """An address and options for adlfs, from one of mosaic's Azure URLs.
+
+    mosaic writes to `azure://CONTAINER/path`, but reads `azure://ACCOUNT.blob.../CONTAINER/path`.
+    """
     scheme, _, path = address.partition("://")
     if scheme not in ("azure", "azure-dl"):
         return address, options
     account = options.get("account_name") or os.environ.get("AZURE_ACCOUNT_NAME")
     host, _, below = path.partition("/")
-    if re.match(r"\w+\.", host) or (
-        scheme == "azure" and host == account
-    ):  # no container has a dot in its name
+    # No container has a dot in its name.
+    if re.match(r"\w+\.", host) or (scheme == "azure" and host == account):
         container, _, below = below.partition("/")
         if not container:
             raise ConfigError(f"{redact(address)} names an account but no container. Add /CONTAINER/path.")

@@ -59,8 +59,6 @@ class MountStore(LocalStore):
 
     def _explain(self, error: OSError, name: str) -> StoreError:
         ours = super()._explain(error, name)
-        return (
-            TransientError(f"{ours} The Drive mount is failing; {self._hint}")
-            if isinstance(ours, TransientError)
-            else ours
-        )
+        if isinstance(ours, TransientError):
+            return TransientError(f"{ours} The Drive mount is failing; {self._hint}")
+        return ours

@@ -15,7 +15,7 @@ import fsspec.asyn
 
 from streamkit import system
 from streamkit.errors import ConfigError, NotFoundError, StreamkitError, TransientError
-from streamkit.stores import faults
+from streamkit.stores.faults import SIGN_IN, AccessError, ForbiddenError, NoCredentialsError, explain
 from streamkit.stores.redact import redact, secrets_in
 from streamkit.stores.retry import pause_before_retry, with_retries
 from streamkit.stores.store import Buffer, Entry, Store
@@ -68,12 +68,17 @@ class RemoteStore(Store):
     def _secrets(self) -> Mapping[str, Any]:
         return {"options": self._options, "secrets": secrets_in(self._address)}
 
+    @property
+    def _driver_options(self) -> dict[str, Any]:
+        """The user's options, with fsspec's caches off: they would outlive a fork, and hide new files."""
+        return {"skip_instance_cache": True, "use_listings_cache": False, **self._options}
+
     def _connect(self) -> Any:
-        options = {"skip_instance_cache": True, "use_listings_cache": False, **self._options}
-        return fsspec.core.url_to_fs(self._address, **options)[0]
+        return fsspec.core.url_to_fs(self._address, **self._driver_options)[0]
 
     @property
     def _fs(self) -> Any:
+        """This process's client, which is built on first use."""
         key = (os.getpid(), self._client_key)
         with _building:
             if key not in _clients:
@@ -87,7 +92,7 @@ class RemoteStore(Store):
                     cause = redact(str(error), self._secrets).rstrip(".")
                     raise ConfigError(
                         f"Cannot open {self.url}: {cause}. Check the URL and `storage_options`. "
-                        + faults.SIGN_IN.get(self._protocol, "")
+                        + SIGN_IN.get(self._protocol, "")
                     ) from None
             return _clients[key]
 
@@ -109,16 +114,17 @@ class RemoteStore(Store):
             except StreamkitError:
                 raise
             except Exception as error:
-                ours = faults.explain(error, self.url_of(name), self._protocol, self._secrets)
-            is_unsigned = isinstance(ours, faults.NoCredentialsError)
+                ours = explain(error, self.url_of(name), self._protocol, self._secrets)
+            is_unsigned = isinstance(ours, NoCredentialsError)
             may_be_throttled = (
                 is_unsigned and os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() != "true"
             )
-            if not isinstance(ours, faults.AccessError) or tries > may_be_throttled * _METADATA_PAUSES:
+            most_tries = _METADATA_PAUSES if may_be_throttled else 0
+            if not isinstance(ours, AccessError) or tries > most_tries:
                 break
             # Credentials are often renewed on disk during a long run; a new client reads them.
             age = time.monotonic() - _built_at.get(key, 0)
-            if not isinstance(ours, faults.ForbiddenError) or age > _FRESH_CLIENT:
+            if not isinstance(ours, ForbiddenError) or age > _FRESH_CLIENT:
                 _retired[:] = [*_retired[-7:], _clients.pop(key, None)]
             if may_be_throttled:
                 pause_before_retry(tries)
@@ -130,7 +136,7 @@ class RemoteStore(Store):
         if not fs.async_impl:
             return getattr(fs, method)(*args, **kwargs)
         request = getattr(fs, f"_{method}")(*args, **kwargs)
-        return _finish(request, fs.loop, self.stall_timeout + size / _SLOWEST_LINK)
+        return _run_on_loop(request, fs.loop, self.stall_timeout + size / _SLOWEST_LINK)
 
     def entries(self, recursive: bool = True) -> Iterator[Entry]:
         pending: list[tuple[str, str | None]] = [("", None)]
@@ -175,6 +181,7 @@ class RemoteStore(Store):
         self._call(name, lambda: self._receive(name, transfer))
 
     def _receive(self, name: str, transfer: Transfer) -> None:
+        """Bring a file, or the transfer's span of it, through the driver's own methods."""
         fs, path = self._fs, self._path(name)
         if transfer.span:
             start, end = transfer.span
@@ -182,7 +189,9 @@ class RemoteStore(Store):
             if len(data) > end - start:
                 transfer.begin(200, {})  # the server ignored `Range`
             transfer.write(data)
-        elif fs.async_impl and (size := self._run("info", path).get("size")):
+            return
+        size = self._run("info", path).get("size") if fs.async_impl else None
+        if size:
             for start, end in split(0, size):  # a file object of such a driver would never time out
                 transfer.write(self._run("cat_file", path, start=start, end=end, size=end - start))
         else:
@@ -230,32 +239,32 @@ class StreamingStore(RemoteStore):
 
     def _receive(self, name: str, transfer: Transfer) -> None:
         fs = self._fs
-        _finish(self._get(fs, self._path(name), transfer), fs.loop, self.stall_timeout, transfer)
+        _run_on_loop(self._get(fs, self._path(name), transfer), fs.loop, self.stall_timeout, transfer)
 
     def _await(self, request: Coroutine[Any, Any, T], size: int = 0) -> T:
-        return _finish(request, self._fs.loop, self.stall_timeout + size / _SLOWEST_LINK)
+        return _run_on_loop(request, self._fs.loop, self.stall_timeout + size / _SLOWEST_LINK)
 
     @abstractmethod
     async def _get(self, fs: Any, path: str, transfer: Transfer) -> None:
         """Send one GET with `transfer.headers`, and report its reply to `transfer`."""
 
 
-def _finish(
+def _run_on_loop(
     request: Coroutine[Any, Any, T],
     loop: asyncio.AbstractEventLoop,
-    patience: float,
+    timeout: float,
     transfer: Transfer | None = None,
 ) -> T:
-    """Run a request on its driver's loop, and give it up after `patience` seconds without progress."""
+    """Run a request on its driver's loop, and give it up after `timeout` seconds without progress."""
     future = asyncio.run_coroutine_threadsafe(request, loop)
     clock = transfer.clock if transfer else time.monotonic
-    received, deadline = 0, clock() + patience
+    received, deadline = 0, clock() + timeout
     try:
-        while not wait(future, patience / 4):
+        while not wait(future, timeout / 4):
             if transfer and transfer.received != received:
-                received, deadline = transfer.received, clock() + patience
+                received, deadline = transfer.received, clock() + timeout
             elif clock() >= deadline:
-                raise TimeoutError(f"stalled, with no progress for {patience:.1f} s")
+                raise TimeoutError(f"stalled, with no progress for {timeout:.1f} s")
         return future.result()
     finally:
         future.cancel()

@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 
 from streamkit.stores.transfer.request import Transfer
 
-_REUSED_FOR = (
-    60.0  # seconds; a signature holds for 15 minutes, and credentials are renewed 10 before they end
-)
+# In seconds. A signature holds for 15 minutes, and credentials are renewed 10 before they end.
+_REUSED_FOR = 60.0
 _OBJECTS_KEPT = 256
 
 _signing: ContextVar[tuple[str, Transfer] | None] = ContextVar("signing", default=None)
@@ -56,7 +55,9 @@ class SignedGets:
             _signing.reset(token)
 
     def _before_send(self, request: Any, **_: Any) -> None:
-        if (signing := _signing.get()) and signing[1].span:
+        """botocore's hook: add the range to a request that has been signed, and keep the request."""
+        signing = _signing.get()
+        if signing and signing[1].span:
             path, transfer = signing
             request.headers.update(transfer.headers)
             self._signed.pop(path, None)

@@ -42,7 +42,7 @@ _SOCKET_READ = 256 * KB
 
 
 def _proxy_arguments() -> dict[str, bool]:
-    """aiohttp ignores HTTPS_PROXY unless asked. It then reads ~/.netrc for each request, so ask only then."""
+    """What makes aiohttp use HTTPS_PROXY. Only where one is set: it then reads ~/.netrc for each request."""
     return {"trust_env": True} if getproxies().keys() & {"http", "https"} else {}
 
 
@@ -101,9 +101,8 @@ class GcsStore(_BucketStore):
         # Not by protocol: fsspec may answer with gcsfs's gRPC class, which aborts forked children.
         from gcsfs.core import GCSFileSystem
 
-        options = {"skip_instance_cache": True, "use_listings_cache": False, **self._options}
         session = _proxy_arguments() | (self._options.get("session_kwargs") or {})
-        fs = GCSFileSystem(**options | {"session_kwargs": session})
+        fs = GCSFileSystem(**self._driver_options | {"session_kwargs": session})
         fs._request = MethodType(inspect.unwrap(GCSFileSystem._request), fs)
         return fs
 
@@ -182,7 +181,7 @@ def _gcs_entry(item: Mapping[str, Any]) -> Entry:
 
 
 def _needs_unpacking(key: str, reply: Mapping[str, Any]) -> bool:
-    """S3 serves a gzipped object as it is stored. Under a name such as `.tar.gz`, that is what is wanted."""
+    """Whether to gunzip an object, which S3 serves as it is stored. Not under a name such as `.tar.gz`."""
     return "gzip" in reply.get("ContentEncoding", "") and not key.endswith((".gz", ".tgz"))
 
 
@@ -191,7 +190,8 @@ async def _unpack(body: Any, transfer: Transfer) -> None:
     # A piece at a time, since a few bytes can stand for gigabytes.
     while not unpacker.eof:
         packed = unpacker.unconsumed_tail or await body.read(MB)
-        if not (piece := unpacker.decompress(packed, MB)) and not packed:
+        piece = unpacker.decompress(packed, MB)
+        if not piece and not packed:
             raise EOFError("the gzip stream is cut short")
         transfer.write(piece)
 
@@ -202,13 +202,15 @@ class S3Store(_BucketStore):
     def _connect(self) -> Any:
         from s3fs import S3FileSystem
 
-        options = {"skip_instance_cache": True, "use_listings_cache": False, **self._options}
-        config: dict[str, Any] = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 64}
-        # Over HTTPS botocore would add a checksum trailer, which R2, Ceph and Cloud Storage refuse.
-        config |= dict.fromkeys(
-            ("request_checksum_calculation", "response_checksum_validation"), "when_required"
-        )
-        fs = S3FileSystem(**options | {"config_kwargs": config | self._options.get("config_kwargs", {})})
+        config = {
+            "retries": {"total_max_attempts": 1},
+            "max_pool_connections": 64,
+            # Over HTTPS botocore would add a checksum trailer, which R2, Ceph and Cloud Storage refuse.
+            "request_checksum_calculation": "when_required",
+            "response_checksum_validation": "when_required",
+            **self._options.get("config_kwargs", {}),
+        }
+        fs = S3FileSystem(**self._driver_options | {"config_kwargs": config})
         fs.retries = 1
         fs.read_timeout = self.stall_timeout
         return fs
@@ -217,7 +219,8 @@ class S3Store(_BucketStore):
         bucket, key, version = fs.split_path(path)
         await fs.set_session()
         gets = SignedGets.of(await fs.get_s3(bucket))
-        if (reply := await gets.send_again(path, transfer)) is not None:
+        reply = await gets.send_again(path, transfer)
+        if reply is not None:
             with closing(reply):
                 await _relay(reply, transfer)
             return
@@ -259,7 +262,8 @@ class S3Store(_BucketStore):
         self, bucket: str, prefix: str, token: str | None, deep: bool
     ) -> tuple[list[Entry], list[str], str | None]:
         query: dict[str, Any] = {"ContinuationToken": token} if token else {}
-        query |= {} if deep else {"Delimiter": "/"}
+        if not deep:
+            query["Delimiter"] = "/"
         page = self._run(
             "call_s3", "list_objects_v2", Bucket=bucket, Prefix=prefix, **query, **self._fs.req_kw
         )
@@ -359,7 +363,7 @@ class HttpStore(StreamingStore):
         return self._call(name, lambda: self._await(self._describe(self._fs, name)))
 
     async def _describe(self, fs: Any, name: str) -> Entry:
-        """Not by the driver's `info`, which in older versions leaves `Last-Modified` out."""
+        """A file's size and version. The driver's `info` omits `Last-Modified` in older versions."""
         session, url = await fs.set_session(), _as_signed(fs, self._path(name))
         arguments = fs.kwargs | {"headers": {**fs.kwargs.get("headers", {}), "Accept-Encoding": "identity"}}
         for method in ("HEAD", "GET"):  # a signed URL is often good for GET alone

@@ -56,12 +56,12 @@ def _names(path: str, address: str) -> list[str]:
 
 
 def _from_link(link: str) -> str:
+    """The place that a link from the browser names, with its resource key."""
     path, _, query = link.partition("#")[0].partition("?")
     values = {name: found[0] for name, found in parse_qs(query).items()}
-    if match := re.search(r"/folders/(.+)", path):
+    match = re.search(r"/folders/(.+)", path) or re.search(f"/d/({_ID})", path)
+    if match:
         place = unquote(match[1])
-    elif match := re.search(f"/d/({_ID})", path):
-        place = match[1]
     else:
         place = MY_DRIVE if path.rstrip("/").endswith("/my-drive") else values.get("id", "")
     return f"{place}?resourcekey={values.get('resourcekey', '')}"

@@ -50,7 +50,8 @@ def load(given: object, url: str) -> Any:
 
 def from_api_key(key: object) -> Any:
     """Credentials that stand for no account, and so read only what is open to anyone."""
-    if not re.fullmatch(r"[\w-]+", text := str(key).strip(), re.ASCII):
+    text = str(key).strip()
+    if not re.fullmatch(r"[\w-]+", text, re.ASCII):
         raise ConfigError(
             "The storage option `api_key` is not a Google API key. Copy the key itself from the Cloud "
             "console; a JSON key file goes in `credentials`."
@@ -59,6 +60,7 @@ def from_api_key(key: object) -> Any:
 
 
 def refresh(credentials: Any, request: Request, timeout: float, url: str) -> None:
+    """Fetch a new token for the credentials, raising only our errors."""
     try:
         credentials.refresh(functools.partial(request, timeout=timeout))
     except exceptions.GoogleAuthError as error:

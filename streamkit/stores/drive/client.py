@@ -26,6 +26,7 @@ _sessions: dict[int, tuple[requests.Session, Request]] = {}
 
 
 def _transport() -> tuple[requests.Session, Request]:
+    """This process's HTTP session, and google-auth's wrapper of it."""
     if os.getpid() not in _sessions:
         session = requests.Session()
         session.auth = lambda request: request  # or a ~/.netrc could replace our header
@@ -82,6 +83,7 @@ class DriveClient:
             raise garbled(url) from None
 
     def content(self, file_id: str, url: str, headers: Mapping[str, str]) -> Iterator[bytes]:
+        """A file's bytes, in pieces as they arrive."""
         address, query = f"{self.endpoint}/drive/v3/files/{file_id}", {"alt": "media", **ALL_DRIVES}
         with self.send("GET", address, url, quota.DOWNLOAD, headers, params=query, stream=True) as reply:
             try:
@@ -123,6 +125,7 @@ class DriveClient:
         raise error
 
     def _sign(self, url: str, refused: Mapping[str, str]) -> dict[str, str]:
+        """The headers that sign a request. The token is renewed if it has expired or was just `refused`."""
         headers: dict[str, str] = {}
         with self._lock:
             credentials = self._credentials = self._credentials or auth.load(self._given, url)

@@ -18,6 +18,7 @@ _BINARY = "application/octet-stream"  # any other type may make Drive convert or
 
 
 def _create(tree: DriveTree, folder: DriveItem, parts: Sequence[str], send: Callable[[Json], object]) -> None:
+    """Have `send` create a file or folder under its reserved id, so that a repeat makes no twin."""
     file_id = tree.id_for(parts)
     try:
         send({"id": file_id, "name": parts[-1], "parents": [folder.id]})
@@ -30,6 +31,7 @@ def _create(tree: DriveTree, folder: DriveItem, parts: Sequence[str], send: Call
 
 
 def _trash(client: DriveClient, file: Json, url: str) -> None:
+    """Move a file to the trash, or rename it if this account may not."""
     # Not a deletion: it can be undone, and a shared drive lets only its managers delete.
     arguments = {"headers": key_header(DriveItem.of(file)), "params": {"fields": "id", **ALL_DRIVES}}
     change = partial(client.call, "PATCH", f"files/{file['id']}", url, quota.EDIT, **arguments)
@@ -47,6 +49,7 @@ def _trash(client: DriveClient, file: Json, url: str) -> None:
 
 
 def _make_folder(tree: DriveTree, parent: DriveItem, parts: Sequence[str]) -> DriveItem:
+    """Create a folder, and return the one that all who race to create it agree on."""
     url = tree.url(parts)
 
     def send(metadata: Json) -> None:
@@ -70,6 +73,7 @@ def _make_folder(tree: DriveTree, parent: DriveItem, parts: Sequence[str]) -> Dr
 
 
 def _folder(tree: DriveTree, parts: Sequence[str]) -> DriveItem:
+    """The folder at a path, which is created if need be."""
     folder = tree.root()
     for depth in range(len(parts) + 1):
         with tree.lock:
@@ -108,6 +112,7 @@ class ResumableUpload:
         self._session = tree.uploads.get(self._key, "")
 
     def run(self) -> None:
+        """Upload the file, and trash any others of its name."""
         folder = _folder(self._tree, self._parts[:-1])
         if self._session:
             self._send(self._status())
@@ -124,6 +129,8 @@ class ResumableUpload:
         self._tree.remember(folder, self._parts[-1], DriveItem.of(found[0]))
 
     def _begin(self, folder: DriveItem) -> None:
+        """Start to create or replace the file, unless it already has these bytes."""
+
         def create(metadata: Json) -> None:
             self._open("POST", "", folder, metadata | {"mimeType": _BINARY})
 
@@ -137,6 +144,7 @@ class ResumableUpload:
             self._open("PATCH", f"/{old['id']}", DriveItem.of(old), {})
 
     def _open(self, method: str, path: str, about: DriveItem, metadata: Json) -> None:
+        """Open an upload session, and send the bytes through it."""
         address = f"{self._client.endpoint}/upload/drive/v3/files{path}"
         headers = {"X-Upload-Content-Length": str(self._size), "X-Upload-Content-Type": _BINARY}
         query = {"uploadType": "resumable", "fields": "id", **ALL_DRIVES}
@@ -155,7 +163,10 @@ class ResumableUpload:
                 span = f"{offset}-{self._size - 1}" if offset < self._size else "*"
                 reached = self._put(span, _UploadBody(self._data, offset) or b"")
             except TransientError:
-                if self._key not in self._tree.uploads or (reached := self._status()) == offset:
+                if self._key not in self._tree.uploads:
+                    raise
+                reached = self._status()
+                if reached == offset:
                     raise
             if reached is not None and reached <= offset:
                 raise TransientError(f"Drive took no more of {self._url}.")
@@ -179,7 +190,8 @@ class ResumableUpload:
 
 def remove(tree: DriveTree, parts: Sequence[str]) -> None:
     """Move every file of that name to the trash."""
-    if (folder := tree.find(parts[:-1])) and folder.is_folder:
+    folder = tree.find(parts[:-1])
+    if folder and folder.is_folder:
         for file in tree.namesakes(folder, parts):
             if not items.is_folder(file):
                 _trash(tree.client, file, tree.url(parts))

@@ -5,6 +5,7 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from itertools import count
 from typing import NamedTuple
 
 from streamkit.errors import NotFoundError
@@ -49,6 +50,7 @@ class DriveItem(NamedTuple):
 
 
 def key_header(*items: DriveItem) -> dict[str, str]:
+    """The header that gives Drive these items' resource keys, if they have any."""
     keys = ",".join(f"{item.id}/{item.key}" for item in items if item.key)
     return {"X-Goog-Drive-Resource-Keys": keys} if keys else {}
 
@@ -71,6 +73,7 @@ def fetch(client: DriveClient, item: DriveItem, url: str) -> Json | None:
 
 
 def follow(client: DriveClient, file: Json, url: str) -> DriveItem:
+    """The item that a file stands for: a shortcut's target, or else itself."""
     if file["mimeType"] != SHORTCUT:
         return DriveItem.of(file)
     details = file.get("shortcutDetails", {})
@@ -90,6 +93,7 @@ def resolve_name(client: DriveClient, namesakes: Sequence[Json], url: str) -> Dr
 
 
 def broken(url: str) -> str:
+    """The message for a shortcut that leads nowhere."""
     return (
         f"{url} is a shortcut to something that is gone, or not shared with this account. Restore that, or "
         "remove the shortcut."
@@ -105,19 +109,19 @@ def is_folder(file: Json) -> bool:
 
 
 def is_document(file: Json) -> bool:
-    """Docs, Sheets and the like have no bytes to download."""
+    """Whether this is one of Google's Docs, Sheets and the like, which have no bytes to download."""
     return _kind(file).startswith(_GOOGLE_TYPE) and not is_folder(file)
 
 
 def ranked(namesakes: Iterable[Json]) -> list[Json]:
-    """The holder of a name first. Every process must agree, so only fields that never change count.
+    """Files of one name, with the one that holds the name first.
 
-    That is the oldest folder, since others may already be filling it, or else the newest file.
+    That is the oldest folder, since others may already be filling it, or else the newest file. Every process
+    must agree, so only fields that never change count.
     """
     by_age = sorted(namesakes, key=lambda file: (file.get("createdTime", ""), file["id"]))
-    return [file for file in by_age if is_folder(file)] + [
-        file for file in by_age[::-1] if not is_folder(file)
-    ]
+    folders = [file for file in by_age if is_folder(file)]
+    return folders + [file for file in reversed(by_age) if not is_folder(file)]
 
 
 def may_be_alias(name: str) -> bool:
@@ -147,11 +151,11 @@ def name_all(
             item = resolve(file, f"{url}/{name}")
             distinct.setdefault(item.md5 or item.id, item)
         named[name], *others = sorted(distinct.values(), key=lambda item: not item.id)  # as in `resolve_name`
-        number = 0
+        numbers = count(1)
         for item in others:
             stem, suffix = (name, "") if item.is_folder else posixpath.splitext(name)
-            while (alias := f"{stem} ({(number := number + 1)}){suffix}") in groups:
-                pass
+            aliases = (f"{stem} ({number}){suffix}" for number in numbers)
+            alias = next(alias for alias in aliases if alias not in groups)
             named[alias] = item._replace(is_renamed=True)
             renamed.append(alias)
     if renamed:

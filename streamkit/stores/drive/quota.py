@@ -46,13 +46,14 @@ def spend(units: int, quota: float) -> None:
     global _paid_until
     with _lock, _ledger() as ledger:
         now, until = time.time(), _paid_until
-        if ledger is not None and len(saved := system.read_at(ledger, _TIME.size, 0)) == _TIME.size:
+        saved = b"" if ledger is None else system.read_at(ledger, _TIME.size, 0)
+        if len(saved) == _TIME.size:
             (until,) = _TIME.unpack(saved)
-        _paid_until = until = (until if now < until < now + _LONGEST_QUEUE else now) + seconds_for(
-            units, quota
-        )
+        our_turn = until if now < until < now + _LONGEST_QUEUE else now
+        _paid_until = until = our_turn + seconds_for(units, quota)
         if ledger is not None:
             with suppress(OSError):
                 system.write_at(ledger, _TIME.pack(until), 0)
-    if (pause := until - _BURST_SECONDS - now) > 0:
+    pause = until - _BURST_SECONDS - now
+    if pause > 0:
         time.sleep(pause)

@@ -23,7 +23,8 @@ def unseen(
 ) -> Iterator[tuple[str, str]]:
     """The names and ids of what was made in `folder`, under any name or one, and is not among `seen`."""
     made, shown = _made.get((client.endpoint, folder.id), {}), {file["id"] for file in seen}
-    for each in [*made] if name is None else [name]:
+    names = list(made) if name is None else [name]
+    for each in names:
         yield from ((each, file_id) for file_id in made.get(each, set()) - shown)
 
 

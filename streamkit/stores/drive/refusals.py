@@ -49,6 +49,7 @@ class MembershipError(StoreError):
 
 
 def _details(reply: requests.Response) -> tuple[str, str]:
+    """The reason and the message in an error reply. Both are empty if it has none."""
     try:
         error = reply.json()["error"]
         # For an API key the reason is only "badRequest" or "forbidden", and the real one is a detail.
@@ -60,6 +61,7 @@ def _details(reply: requests.Response) -> tuple[str, str]:
 
 
 def refusal(reply: requests.Response, url: str) -> StoreError:
+    """Our error for one of Drive's error replies."""
     status, (reason, message) = reply.status_code, _details(reply)
     if reason in _ADVICE:
         return StoreError(f"Google Drive refused {url} ({reason}). {_ADVICE[reason]}")
@@ -100,6 +102,7 @@ def garbled(url: str) -> TransientError:
 
 
 def unreachable(error: BaseException, url: str) -> StoreError:
+    """Our error for a request that got no reply."""
     # Only the type: the text can hold an upload's address, which is as good as a password.
     kind = BusyError if "Timeout" in type(error).__name__ else TransientError
     return untrusted([error], url) or kind(f"Could not reach {url} ({type(error).__name__}).")

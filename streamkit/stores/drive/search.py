@@ -28,6 +28,7 @@ def _quoted(text: str) -> str:
 def _pages(
     client: DriveClient, path: str, url: str, query: Json, headers: dict[str, str], retry: Retry
 ) -> list[Json]:
+    """The items on all pages of a listing."""
     found: dict[str, Json] = {}  # by id, as a folder that changes can repeat a file on two pages
 
     def next_page() -> bool:
@@ -78,17 +79,18 @@ def _search(
 
 
 def named(client: DriveClient, folder: DriveItem, name: str, url: str) -> list[Json]:
+    """The files in `folder` that have exactly this name."""
     files = _search(client, [], url, once, (folder, name))
     return [file for file in files if file["name"] == name]  # Drive ignores case
 
 
 def contents(
-    client: DriveClient, folders: Sequence[DriveItem], url: str, retry: Retry, witness: Name | None
+    client: DriveClient, folders: Sequence[DriveItem], url: str, retry: Retry, known_name: Name | None
 ) -> dict[str, list[Json]]:
     """The files in each of up to `FOLDERS_PER_QUERY` folders on one drive, by the folder's id.
 
     A query of several folders sometimes comes back empty in error, so emptiness is always checked: by
-    asking again along with `witness`, a name that exists, and if even that is not shown, folder by folder.
+    asking again along with `known_name`, a name that exists, and if even that is not shown, folder by folder.
     """
     files = _search(client, folders, url, retry)
     if len(folders) == 1:
@@ -96,7 +98,8 @@ def contents(
     found = _by_parent(files, folders)
     empty, size = [folder for folder in folders if not found[folder.id]], FOLDERS_PER_QUERY - 1
     for some in (empty[at : at + size] for at in range(0, len(empty), size)):
-        if witness and len(some) > 1 and (files := _search(client, some, url, retry, witness)):
+        files = _search(client, some, url, retry, known_name) if known_name and len(some) > 1 else []
+        if files:
             found |= _by_parent(files, some)
         else:
             found |= {folder.id: _search(client, [folder], url, retry) for folder in some}

@@ -70,19 +70,19 @@ class DriveStore(Store):
             for (parts, folder), content in self._list([*level]):
                 above = level[tuple(parts), folder] | {folder.id}
                 for name, item in content.items():
+                    is_renamed = item.is_renamed or folder.is_renamed
                     if not item.is_folder:
                         entry = _entry("/".join((*parts[len(top) :], name)), item)
-                        yield entry._replace(is_ambiguous=item.is_renamed or folder.is_renamed)
+                        yield entry._replace(is_ambiguous=is_renamed)
                     elif not recursive:
                         yield Entry(f"{name}/", 0)
                     elif item.id not in above:
                         self._tree.check(item, (*parts, name))
-                        below[
-                            (*parts, name), item._replace(is_renamed=item.is_renamed or folder.is_renamed)
-                        ] = above
+                        below[(*parts, name), item._replace(is_renamed=is_renamed)] = above
             level = below
 
     def _list(self, folders: Sequence[_Folder]) -> Iterator[tuple[_Folder, dict[str, DriveItem]]]:
+        """Each folder with its content, in as few queries as Drive allows."""
         by_drive: dict[str, list[_Folder]] = {}
         for folder in folders:
             by_drive.setdefault(folder[1].drive, []).append(folder)
@@ -115,6 +115,7 @@ class DriveStore(Store):
         return address.split(self._join(name))[1]
 
     def _file(self, name: str) -> DriveItem:
+        """The file called `name`, as it was last seen."""
         item = self._tree.find(self._parts(name), siblings=bool(name))
         if item is None or item.is_folder:
             raise NotFoundError(
@@ -125,6 +126,7 @@ class DriveStore(Store):
         return item
 
     def _file_now(self, name: str) -> DriveItem:
+        """The file called `name`, asked for afresh."""
         self._tree.forget(self._parts(name))
         return self._file(name)
 
@@ -136,7 +138,8 @@ class DriveStore(Store):
         start = transfer.position
         if transfer.span and start >= self._file(name).size and start >= self._file_now(name).size:
             return
-        for chunk in self._content(name, transfer.headers) if transfer.span else self._checked(name):
+        chunks = self._content(name, transfer.headers) if transfer.span else self._checked(name)
+        for chunk in chunks:
             if not transfer.received:
                 transfer.begin_body()
             transfer.write(chunk)
@@ -151,6 +154,7 @@ class DriveStore(Store):
             raise TransientError(f"{self.url_of(name)} was replaced by another file.") from None
 
     def _checked(self, name: str) -> Iterator[bytes]:
+        """A whole file's bytes in pieces. Raises at the end if they do not match Drive's MD5."""
         digest = hashlib.md5(usedforsecurity=False)
         for chunk in self._content(name, {}):
             digest.update(chunk)

@@ -67,7 +67,8 @@ class DriveTree:
         file = items.fetch(
             self.client, DriveItem("root" if kind == address.MY_DRIVE else kind, key=self._root_key), url
         )
-        if file is None or not (root := items.follow(self.client, file, url)).id:
+        root = items.follow(self.client, file, url) if file else None
+        if root is None or not root.id:
             audience = "anyone with the link" if self.client.anonymous else "this account"
             raise StoreError(
                 f"Drive has nothing with the id {kind!r}, or it is not shared with {audience}. "
@@ -89,6 +90,7 @@ class DriveTree:
         return item
 
     def check(self, folder: DriveItem, parts: Sequence[str]) -> None:
+        """Raise if `folder` is a shortcut that leads nowhere."""
         # Not a NotFoundError, which callers take to mean an empty folder or a split that was never there.
         if not folder.id:
             raise StoreError(items.broken(self.url(parts)))
@@ -106,8 +108,11 @@ class DriveTree:
         return self.reserved_ids[tuple(parts)]
 
     def _reserve(self, folders: Sequence[str], existing: int) -> None:
-        """Choose ids for missing folders now. A writer looks before it starts its workers, which then agree
-        on the ids even while a search does not show what the first of them has made."""
+        """Choose ids for the missing folders now.
+
+        A writer looks before it starts its workers, which then agree on the ids even while a search does not
+        show what the first of them has made.
+        """
         with suppress(StoreError):  # a reader may lack the right, and has no need of them
             for depth in range(existing, len(folders)):
                 self.id_for(folders[: depth + 1])
@@ -116,11 +121,14 @@ class DriveTree:
         return self._children.get(folder.id, {}).get(name)
 
     def _ask(self, folder: DriveItem, parts: Sequence[str], siblings: bool) -> DriveItem | None:
+        """Ask Drive for the item under a path's last name in `folder`, and remember it."""
         name = parts[-1]
         with self.lock:
-            if item := self.known(folder, name):  # another thread asked first
+            item = self.known(folder, name)
+            if item:  # another thread asked first
                 return item
-            if files := self.namesakes(folder, parts):
+            files = self.namesakes(folder, parts)
+            if files:
                 item = items.resolve_name(self.client, files, self.url(parts))
                 if siblings and not item.is_folder and folder.id not in self._listed:
                     with suppress(TransientError):  # the siblings only save later requests
@@ -159,8 +167,8 @@ class DriveTree:
         paths = {folder: parts for parts, folder in folders}
         first, targets = folders[0][0], {} if followed is None else followed
         above = retry(partial(self.find, first[:-1])) if first and len(paths) > 1 else None
-        witness = (above, first[-1]) if above else None
-        found = search.contents(self.client, [*paths], self.url(first), retry, witness)
+        known_name = (above, first[-1]) if above else None
+        found = search.contents(self.client, [*paths], self.url(first), retry, known_name)
 
         def resolve(file: Json, url: str) -> DriveItem:
             if file["mimeType"] != items.SHORTCUT:
@@ -183,9 +191,12 @@ class DriveTree:
         self._children.setdefault(folder.id, {})[name] = item
 
     def forget(self, parts: Sequence[str]) -> None:
+        """Drop what is remembered of a path, so that the next `find` asks Drive."""
         if not parts:
             self._root = None
-        elif folder := self.find(parts[:-1]):
+            return
+        folder = self.find(parts[:-1])
+        if folder:
             self._children.get(folder.id, {}).pop(parts[-1], None)
             if items.may_be_alias(parts[-1]):  # only a listing can find it again
                 self._listed.discard(folder.id)

@@ -22,7 +22,7 @@ from streamkit.threads import wait
 _TICK = 0.02  # seconds between looks at the other processes
 _CLOCK_TICK = time.get_clock_info("monotonic").resolution  # 16 ms on Windows
 _FORGOTTEN_AFTER = 60.0  # seconds without a request, after which the limit starts afresh
-_LATELY = 30.0  # seconds
+_RECENT_PAST = 30.0  # seconds
 _LONGEST_ROUND = 16  # requests
 
 
@@ -90,8 +90,10 @@ class ConnectionBudget:
 
     def report(self) -> LinkReport:
         tuning, cap = self._tuning, self._cap
-        limited_by = "server" if tuning.refused else "cap" if tuning.limit >= cap else "link"
-        saturated = self._wanted_more_at > self._served_at - _LATELY
+        limited_by = "cap" if tuning.limit >= cap else "link"
+        if tuning.refused:
+            limited_by = "server"
+        saturated = self._wanted_more_at > self._served_at - _RECENT_PAST
         return LinkReport(min(tuning.limit, cap), tuning.throughput, limited_by if saturated else "")
 
     def _admit(self) -> None:
@@ -105,7 +107,8 @@ class ConnectionBudget:
             if self.in_use + ahead >= min(self._tuning.limit, self._cap) or mine[0] >= most_connections():
                 self._wanted_more_at = time.monotonic()
                 break
-            self._active.add(request := heapq.heappop(self._waiting))
+            request = heapq.heappop(self._waiting)
+            self._active.add(request)
             self._served_at = time.monotonic()
             request.admitted.set_result(None)
         self._exchange(row)
@@ -125,10 +128,10 @@ class ConnectionBudget:
     def _open_row(self) -> LedgerRow:
         if time.monotonic() > self._served_at + _FORGOTTEN_AFTER:
             self._retune(Tuning())
-        threading.Thread(target=self._keep_in_touch, name="streamkit-connections", daemon=True).start()
+        threading.Thread(target=self._heartbeat, name="streamkit-connections", daemon=True).start()
         return LedgerRow(self._server)
 
-    def _keep_in_touch(self) -> None:
+    def _heartbeat(self) -> None:
         """While there are requests, renew our row, and take the connections that other processes free."""
         while True:
             time.sleep(_TICK)
@@ -145,6 +148,7 @@ class ConnectionBudget:
         self._tuning = tuning
 
     def _measure(self, began: float, request: Round) -> None:
+        """Count a finished request towards the round, and tune the limit once the round is complete."""
         with _lock:
             others = self._exchange(self._row) if self._row else []
             if began < self._tuning.decided_at or not (request.size and request.seconds):

@@ -1,23 +1,18 @@
 """A file fetched as parallel ranges, or in one request where ranges cannot be relied on."""
 
-from __future__ import annotations
-
 import math
 import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import TYPE_CHECKING, TypeVar
+from typing import Protocol, TypeVar
 
 from streamkit.errors import DataError, NotFoundError, StoreError, TransientError
 from streamkit.stores.faults import RangeError
 from streamkit.stores.transfer.request import FileTarget, MemoryTarget, Span, Transfer
 from streamkit.threads import threaded
 from streamkit.units import KB, MB
-
-if TYPE_CHECKING:
-    from streamkit.stores.store import Store
 
 T = TypeVar("T")
 
@@ -26,6 +21,19 @@ _FIRST_RANGE = MB  # asked for alone, to learn whether the server heeds `Range`
 _AT_ONCE = 16
 #: An attempt that brings less is a failure, or a crawl could go on for ever.
 _LEAST_PROGRESS = 64 * KB
+
+
+class FileServer(Protocol):
+    """What a download needs of a `Store`."""
+
+    retries: int
+    serves_ranges: bool | None
+
+    def url_of(self, name: str) -> str: ...
+
+    def request(
+        self, name: str, transfer: Transfer, due: float, drop_if_slow: bool, wanted: Callable[[], bool] | None
+    ) -> None: ...
 
 
 def split(start: int, end: int) -> list[Span]:
@@ -88,7 +96,7 @@ class Download:
         self._checked, self._due = checked, due
         self._arrived = list(present)
         self._in_ranges = bool(size)
-        self._store: Store | None = None
+        self._store: FileServer | None = None
         self._version: str | None = None
         self._attempts, self._least_lacking = 0, size or 0
         self._lock = threading.Lock()
@@ -100,7 +108,7 @@ class Download:
         self._arrived, self._version = [], None
         self._target.empty()
 
-    def attempt(self, store: Store) -> None:
+    def attempt(self, store: FileServer) -> None:
         """Ask `store` once for each piece that is missing."""
         if self._store not in (None, store):  # mirrors' versions cannot be compared
             self.restart()
@@ -109,8 +117,8 @@ class Download:
         if self._in_ranges and store.serves_ranges is not False and self._missing() != [(0, self._size)]:
             self._least_lacking = min(self._least_lacking, self._lacking())
             try:
-                if store.serves_ranges is None and (pieces := self._missing()):
-                    start, end = pieces[0]
+                if store.serves_ranges is None and self._missing():
+                    start, end = self._missing()[0]
                     self._fetch(store, (start, min(start + _FIRST_RANGE, end)))
                 side_by_side(partial(self._fetch, store), self._missing())
                 return
@@ -139,13 +147,13 @@ class Download:
     def _lacking(self) -> int:
         return sum(end - start for start, end in self._missing())
 
-    def _fetch(self, store: Store, span: Span | None, wanted: Callable[[], bool] | None = None) -> None:
+    def _fetch(self, store: FileServer, span: Span | None, wanted: Callable[[], bool] | None = None) -> None:
         """One request. `wanted` is given to those that run beside others."""
         transfer = Transfer(span, self._write, self._accept_range if wanted else self._accept_any)
         # A request that lags far behind the others is dropped only once, since the link may have turned slow.
-        impatient = self._attempts == 1 and store.retries > 0 and (self._size or 0) >= MB
+        drop_if_slow = self._attempts == 1 and store.retries > 0 and (self._size or 0) >= MB
         try:
-            store.request(self._name, transfer, self._due, impatient and bool(store.serves_ranges), wanted)
+            store.request(self._name, transfer, self._due, drop_if_slow and bool(store.serves_ranges), wanted)
         finally:
             with self._lock:
                 self.received += transfer.received
@@ -157,7 +165,7 @@ class Download:
             raise TransientError(f"Could not reach {store.url_of(self._name)} (a range was cut short).")
 
     def _has_the_size(self, transfer: Transfer) -> bool:
-        """A range's reply need not state the file's size. The caller's hash must then do."""
+        """Whether a reply is of a file of the expected size. If it states none, a hash must tell."""
         is_unstated = bool(transfer.is_partial) and transfer.file_size is None
         return transfer.file_size == self._size or (is_unstated and self._checked)
 
@@ -168,7 +176,7 @@ class Download:
         self._target.write(offset, chunk)
 
     def _accept_any(self, transfer: Transfer) -> None:
-        """With no other request under way, a reply that holds the whole file is as good as a range."""
+        """Accept a range, or the whole file, which is as good while no other request is under way."""
         if transfer.is_partial:
             self._accept_range(transfer)
         else:
@@ -176,6 +184,7 @@ class Download:
             self._version = transfer.version
 
     def _accept_range(self, transfer: Transfer) -> None:
+        """Raise `RangeError` unless the reply is a range of the same file as the earlier ones."""
         with self._lock:
             if self._version is None:
                 self._version = transfer.version

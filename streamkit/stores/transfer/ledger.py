@@ -43,7 +43,7 @@ class _LedgerFile(NamedTuple):
 
 @cache
 def _table() -> _LedgerFile | None:
-    """None where there is no temporary folder. Each process then has a budget of its own."""
+    """The shared file. None where there is no temporary folder; each process then has a budget of its own."""
     size = _ROWS * _ROW.size
     with suppress(OSError, ValueError):
         path = os.path.join(tempfile.gettempdir(), f"streamkit-{system.user()}.connections")
@@ -59,9 +59,11 @@ class LedgerRow:
 
     def __init__(self, server: int) -> None:
         self._server, self._table, self._number = server, _table(), -1
-        for number in range(_ROWS if self._table else 0):
+        if not self._table:
+            return
+        for number in range(_ROWS):
             with suppress(OSError):
-                if self._table and number not in _taken:
+                if number not in _taken:
                     # Readers stop at a blank row, and its taker may be slow to write. This bit is the last
                     # of the row's time, so it is safe to set in any.
                     self._table.rows[number * _ROW.size + 8] |= 1
@@ -78,8 +80,10 @@ class LedgerRow:
 
     def others(self) -> list[Usage]:
         """What the other processes are doing with the same server."""
+        if not self._table:
+            return []
         found, now = [], time.monotonic()
-        for number, row in enumerate(_ROW.iter_unpack(self._table.rows) if self._table else ()):
+        for number, row in enumerate(_ROW.iter_unpack(self._table.rows)):
             server, renewed_at, served_at, active, waiting, cap, *tuning = row
             if not renewed_at and number > self._number:  # rows are taken from the top
                 break

@@ -12,8 +12,7 @@ from typing import Any
 
 from streamkit.errors import StoreError, TransientError
 from streamkit.stores.transfer.download import RANGE_SIZE, side_by_side
-
-Buffer = bytes | bytearray | memoryview
+from streamkit.stores.transfer.request import Buffer
 
 
 def _cut(buffers: Sequence[Buffer]) -> Iterator[list[memoryview]]:
@@ -22,7 +21,8 @@ def _cut(buffers: Sequence[Buffer]) -> Iterator[list[memoryview]]:
     for buffer in buffers:
         rest = memoryview(buffer)
         while rest:
-            part.append(piece := rest[:room])
+            piece = rest[:room]
+            part.append(piece)
             rest, room = rest[room:], room - len(piece)
             if not room:
                 yield part
@@ -59,7 +59,7 @@ class MultipartUpload(ABC):
         parts = dict(enumerate(_cut(buffers), 1))
 
         def send(number: int, wanted: Callable[[], bool]) -> None:
-            with connection(lambda: sum(map(len, parts[number])) * (number in self._receipts)):
+            with connection(lambda: sum(map(len, parts[number])) if number in self._receipts else 0):
                 if wanted():
                     self._receipts[number] = self._send(number, b"".join(parts[number]))
 
@@ -122,7 +122,8 @@ class GcsMultipartUpload(MultipartUpload):
 
     def _begin(self) -> str:
         _, reply = self._call("POST", headers={"Content-Type": "application/octet-stream"}, uploads="")
-        if not (found := re.search(rb"<UploadId>([^<]+)</UploadId>", reply)):
+        found = re.search(rb"<UploadId>([^<]+)</UploadId>", reply)
+        if not found:
             raise StoreError("The server does not take parts.")
         return unescape(found[1].decode())
 

@@ -18,6 +18,7 @@ from streamkit.stores.faults import BusyError, RangeError
 from streamkit.threads import Cancelled
 from streamkit.units import MB
 
+Buffer = bytes | bytearray | memoryview
 #: A file's bytes from the first number up to the second.
 Span = tuple[int, int]
 
@@ -96,12 +97,17 @@ class Transfer:
         self._window_began = self.clock(), 0
 
     def write(self, chunk: bytes) -> None:
+        """Pass on the next piece of the body. Raises `BusyError` if the body comes too slowly."""
         if self.is_partial and self.span and self.position + len(chunk) > self.span[1]:
             raise RangeError(f"{self._url} answered with more bytes than were asked for.")
         self._sink(self.position, chunk)
         self.position += len(chunk)
-        if self._window_began and (seconds := self.clock() - self._window_began[0]) > self._window:
-            if (count := self.received - self._window_began[1]) < self._slowest() * seconds:
+        if not self._window_began:
+            return
+        began, received_before = self._window_began
+        seconds, count = self.clock() - began, self.received - received_before
+        if seconds > self._window:
+            if count < self._slowest() * seconds:
                 raise BusyError(f"The download of {self._url} crawled: {count:,} bytes in {seconds:.1f} s.")
             self._window_began = self.clock(), self.received
 
@@ -122,7 +128,8 @@ class MemoryTarget:
         self._buffer, self._lock = io.BytesIO(), threading.Lock()
 
     def write(self, offset: int, chunk: bytes) -> None:
-        if part := memoryview(chunk)[max(self._start - offset, 0) : max(self._end - offset, 0)]:
+        part = memoryview(chunk)[max(self._start - offset, 0) : max(self._end - offset, 0)]
+        if part:
             with self._lock:
                 self._buffer.seek(max(offset - self._start, 0))
                 self._buffer.write(part)
@@ -171,6 +178,7 @@ class FileTarget:
             self._change(os.ftruncate, 0)
 
     def _change(self, call: Callable[..., int | None], *arguments: object) -> int | None:
+        """Make a system call on the file, unless it has been closed or deleted."""
         with self._lock:
             if not self._open:
                 raise Cancelled
