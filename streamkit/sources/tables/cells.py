@@ -14,7 +14,7 @@ _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 # No list of labels has a sign, an exponent, or such digits after its comma.
 _SURELY_DECIMAL = re.compile(r"[-+eE]|,0[0-9]|,[0-9]{5}")
 _MILLIONS = re.compile(r"[-+]?(?:[0-9]{1,2}(?:[.,][0-9]{3}){2,}|[0-9]{3}(?:[.,]000){2,})")
-NOTHING = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
+NULL_WORDS = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
 
 
 def _number_form(cell: str) -> str:
@@ -27,7 +27,8 @@ def _without_thousands(forms: dict[str, str]) -> dict[str, str] | None:
     for group, point in ((",", "."), (".", ","), (" ", "."), (" ", ","), ("'", "."), ("\u2019", ".")):
         grouped = [cell for cell, form in forms.items() if group in form]
         whole = rf"[1-9][0-9]{{0,2}}(?:[{group}][0-9]{{3}})+|0|[1-9][0-9]*"
-        whole += r"|[1-9][0-9]?(?:,[0-9]{2})+,[0-9]{3}" * (group == ",")  # India's 12,34,567
+        if group == ",":
+            whole += r"|[1-9][0-9]?(?:,[0-9]{2})+,[0-9]{3}"  # India's 12,34,567
         number = re.compile(rf"[-+]?(?:{whole})(?:[{point}][0-9]+)?")
         if not grouped or not all(map(number.fullmatch, forms.values())):
             continue
@@ -51,6 +52,7 @@ def _may_be_lists(marked: list[str], separator: str) -> bool:
 
 
 def _numbers(forms: set[str], separator: str, what: str) -> Callable[[str], Any] | None:
+    """The function that converts these cells, if all are numbers. Raises if their marks are ambiguous."""
     if all(re.fullmatch(_INTEGER, form) and len(form) < 21 and abs(int(form)) < 2**63 for form in forms):
         return int
     marked = sorted(form for form in forms if "," in form or "." in form)
@@ -65,37 +67,39 @@ def _numbers(forms: set[str], separator: str, what: str) -> Callable[[str], Any]
         )
     if commas and _may_be_lists(marked, separator):
         return None
-    too_long = any(
-        re.fullmatch(r"[-+]?[0-9]{16,}", form) for form in forms
-    )  # an id, which floats would round
-    return None if too_long else lambda form: float(form.replace(",", "."))
+    if any(re.fullmatch(r"[-+]?[0-9]{16,}", form) for form in forms):
+        return None  # an id, which floats would round
+    return lambda form: float(form.replace(",", "."))
 
 
-def _warn_of_merged(forms: set[str], what: str) -> None:
-    """Codes such as 1.1 and 1.10 are one number."""
+def _padded_twin(forms: set[str]) -> str | None:
+    """A cell such as 1.10 in a column that also has 1.1. As numbers, two such codes would become one."""
     padded = (form for form in forms if re.fullmatch(r"[0-9]+\.[0-9]*[1-9]0+", form))
-    if form := min((form for form in padded if form.rstrip("0") in forms), default=None):
-        message = (
-            f"{form.rstrip('0')} and {form} in {what} are stored as the same number. If they are codes, give "
-            "them as text in a JSON Lines table."
-        )
-        warnings.warn(message, StreamkitWarning, stacklevel=3)
+    return min((form for form in padded if form.rstrip("0") in forms), default=None)
 
 
 def typed(cells: list[str], separator: str, what: str) -> list[Any]:
     """A column's cells as ints, floats or bools if all of them are, and else as text. Gaps become None."""
-    forms = {cell: _number_form(cell) for cell in set(cells) if cell.strip().lower() not in NOTHING}
+    forms = {cell: _number_form(cell) for cell in set(cells) if cell.strip().lower() not in NULL_WORDS}
     if forms and all(cell.strip().lower() in ("true", "false") for cell in forms):
         return [cell.strip().lower() == "true" if cell in forms else None for cell in cells]
-    if ungrouped := _without_thousands(forms):
+    ungrouped = _without_thousands(forms)
+    if ungrouped:
         forms, separator = ungrouped, ","
-    if forms and (convert := _numbers(set(forms.values()), separator, what)):
-        _warn_of_merged(set(forms.values()), what)
+    convert = _numbers(set(forms.values()), separator, what) if forms else None
+    twin = _padded_twin(set(forms.values())) if convert else None
+    if convert and not twin:
         return [convert(forms[cell]) if cell in forms else None for cell in cells]
     odd = sorted(cell for cell, form in forms.items() if not _FLOAT.fullmatch(form.replace(",", ".")))
     odd = [cell for cell in odd if not cell.isdigit()]  # padded codes are meant as text
     commas = sorted(cell for cell in forms if "," in cell)
-    if commas and not odd:
+    if twin:
+        message = (
+            f"The cells in {what} are stored as text, because {twin.rstrip('0')} and {twin} would be the "
+            "same number. If they are numbers, write them alike."
+        )
+        warnings.warn(message, StreamkitWarning, stacklevel=2)
+    elif commas and not odd:
         message = (
             f"The cells in {what} are stored as text, because {commas[0]!r:.60} could be a number or a list. "
             "If they are numbers, write them with decimal points and no thousands separators."

@@ -8,7 +8,7 @@ from itertools import pairwise, zip_longest
 from streamkit.errors import ConfigError
 from streamkit.sources.files.names import PATH_HEADING, extension
 from streamkit.sources.files.values import KNOWN
-from streamkit.sources.tables.cells import NOTHING
+from streamkit.sources.tables.cells import NULL_WORDS
 from streamkit.sources.tables.csv_rows import NamesFile, Row
 
 _ROWS_LOOKED_AT = 1000
@@ -71,8 +71,8 @@ def _compare(cells: list[str], below: list[list[str]], names_file: NamesFile) ->
     """In what ways a row's cells are like the columns below them, and the cells that are clearly not."""
     like, unlike = [], []
     for cell, column in zip(cells, zip_longest(*below or [cells], fillvalue=""), strict=False):
-        values = [value for value in column if value.lower() not in NOTHING]
-        if not values or cell.lower() in NOTHING or not (below or names_file(cell)):
+        values = [value for value in column if value.lower() not in NULL_WORDS]
+        if not values or cell.lower() in NULL_WORDS or not (below or names_file(cell)):
             continue
         ((usual, count),) = Counter(_form(value, names_file) for value in values).most_common(1)
         has_form = usual and 2 * count > len(values)
@@ -81,7 +81,8 @@ def _compare(cells: list[str], below: list[list[str]], names_file: NamesFile) ->
             like.append("repeated")
         elif has_form and (_form(cell, names_file) == usual or _shape(cell) == _shape(values[0])):
             # A survey has a question above its answers.
-            like += [] if cell.endswith("?") and not any("?" in value for value in values) else [usual]
+            if not cell.endswith("?") or any("?" in value for value in values):
+                like.append(usual)
         elif has_form and (usual != "sentence" or re.fullmatch(r"[a-z_]+", cell)):
             unlike.append(cell)
     return like, unlike

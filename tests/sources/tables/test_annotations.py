@@ -411,9 +411,10 @@ def test_row_numbers_are_not_taken_for_file_names(src, out):
     assert stored_cells(out) == ["a", "b", "c"]
 
 
-def test_codes_that_become_one_number_are_pointed_out(src, out):
+def test_codes_that_would_become_one_number_stay_text(src, out):
     with pytest.warns(sk.StreamkitWarning, match="1.1 and 1.10 .* the same number"):
         convert(cell_table(src, ",", ["1.1", "1.10", "2"]), out)
+    assert stored_cells(out) == ["1.1", "1.10", "2"]
 
 
 def test_a_coco_file_cut_short_before_its_images_is_not_passed_over(src, out):
