@@ -1,1 +1,5 @@
-"""Users' data, as it is, seen as numbered samples. Each kind of source is one file here."""
+"""Users' data, as it is, seen as numbered samples.
+
+`detect.py` decides what a source is, and `base.py` and `chunks.py` say what an upload needs of one. Each
+family of formats has a folder.
+"""

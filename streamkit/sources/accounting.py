@@ -9,7 +9,7 @@ from streamkit.errors import ConfigError, SampleError
 from streamkit.quoting import flag
 from streamkit.sources.documents.document import TABLE_NAME, Document
 from streamkit.sources.files.listing import Listing
-from streamkit.sources.files.names import PATH_HEADING, bare_name, base_name, split_in
+from streamkit.sources.files.names import PATH_HEADING, bare_name, base_name, split_in, split_kind
 from streamkit.sources.files.values import is_media
 from streamkit.sources.question import Question
 from streamkit.sources.request import MOST_DOCUMENTS, SourceRequest
@@ -31,7 +31,7 @@ _MANY_NAMES = 10
 
 
 def check_series(listing: Listing, request: SourceRequest, of_rows: bool) -> None:
-    """The files of a numbered series must all be there, once. With `of_rows`, any file may be a piece."""
+    """Raise unless each file of a numbered series is there, once. With `of_rows`, any file may be in one."""
     unused = set(listing.unused)
     files = dict.fromkeys(request.own_files.unchosen, False)
     files |= {listing[n]: n not in unused for n in listing.search(rb"\d" if of_rows else _SERIES_WORD)}
@@ -46,7 +46,8 @@ def check_series(listing: Listing, request: SourceRequest, of_rows: bool) -> Non
         numbers[series, total].add(number)
         if is_used and (of_rows or match["piece"] is None or _PIECE.search(match["stem"])):
             totals[series].add(total)
-            if total and (twin := taken.setdefault((series, total, number), name)) != name:
+            twin = taken.setdefault((series, total, number), name)
+            if total and twin != name:
                 raise ConfigError(
                     f"{twin} and {name} in {listing.url} have one number, so samples may come twice. Remove "
                     "the older files."
@@ -71,12 +72,17 @@ def check_series(listing: Listing, request: SourceRequest, of_rows: bool) -> Non
             listing.left_out.append(gap)
 
 
-def about_samples(documents: Sequence[Document], listing: Listing) -> dict[Document, set[str]]:
-    """Those among whose words are many of the other files' names, with these. They need not be tables."""
+def documents_naming_files(documents: Sequence[Document], listing: Listing) -> dict[Document, set[str]]:
+    """The documents that mention many of the source's other files, each with the names that it mentions.
+
+    They need not be tables.
+    """
     words = {document: _words(document) for document in documents}
     wanted, named, count = set().union(*words.values()), set(), 0
     own_names = {document.name for document in documents}
-    for name in listing if wanted else ():
+    if not wanted:
+        return {}
+    for name in listing:
         if not (TABLE_NAME.search(name) or name in own_names):
             named |= wanted & {base_name(name), bare_name(name)}
             count += 1
@@ -87,16 +93,16 @@ def about_samples(documents: Sequence[Document], listing: Listing) -> dict[Docum
         # Any file has numbers in it. So it takes many, and in a table also a heading such as `id`.
         has_ids = any(map(PATH_HEADING.search, own))
         enough = min(most, max(3, count / 8))
-        if (
-            len(names - numbers) >= min(enough, _MANY_NAMES)
-            or ((has_ids and len(numbers) >= enough) if document.format else len(numbers) >= max(most, 5))
-            or (split_in(document.name) and names and names == own)
-        ):
+        by_name = len(names - numbers) >= min(enough, _MANY_NAMES)
+        by_number = (has_ids and len(numbers) >= enough) if document.format else len(numbers) >= max(most, 5)
+        lists_a_split = split_in(document.name) and names and names == own
+        if by_name or by_number or lists_a_split:
             found[document] = names
     return found
 
 
 def _words(document: Document) -> set[str]:
+    """The names and words at the start of a document, in any format."""
     with suppress(SampleError):  # a damaged file says nothing
         if document.is_columnar:
             columns = read_table(document, most=1).columns
@@ -111,27 +117,32 @@ def _is_likely_text(name: str) -> bool:
 
 
 def check_left_out_tables(request: SourceRequest, as_found: str, has_classes: bool = False) -> None:
-    """A file that names the samples holds their labels or splits. `as_found` has flags that do without."""
+    """Raise a `Question` if an unused file names the samples, and so may hold their labels or splits.
+
+    `as_found` has the flags that upload the source without that file.
+    """
     if request.option:
         return
     listing = request.listing
     spare = request.documents(n for n in listing.unused if not is_media(listing[n]))
     spare.sort(key=lambda document: not _is_likely_text(document.name))
     documents = [one for one in spare[:MOST_DOCUMENTS] if not _NO_LABELS.search(one.name)]
-    for document in documents if len(listing) <= MOST_DOCUMENTS and not has_classes else ():
-        if document.format and document.start(MB).count(b"\n") > 10 * len(listing):
+    has_few_files = len(listing) <= MOST_DOCUMENTS and not has_classes
+    for document in documents:
+        if has_few_files and document.format and document.start(MB).count(b"\n") > 10 * len(listing):
             raise Question(
                 f"{document.url} has far more rows than there are files beside it, so it may be the data.",
                 {"For its rows": f"{flag('--table', document.name)} --rows", "For the other files": as_found},
             )
-    lists = about_samples(documents, listing)
+    lists = documents_naming_files(documents, listing)
     for document, names in lists.items():
         # A list of nothing but names adds at most a split, which the files' own paths may give too.
-        split = split_in(document.name)
-        for name in listing if split else ():
-            if split_in(name)[:3] == split[:3]:
-                names -= {base_name(name), bare_name(name)}
-        divides = names and (len(lists) > 1 or split[:3] not in ("", "tra"))
+        split = split_kind(document.name)
+        if split:
+            for name in listing:
+                if split_kind(name) == split:
+                    names -= {base_name(name), bare_name(name)}
+        divides = names and (len(lists) > 1 or split not in ("", "train"))
         if divides or document.is_columnar or re.search(rb"\S[ \t,;|]+\S", document.start(4096)):
             raise Question(
                 f"{document.url} mentions files of the source, and what it says of them would be left out. "

@@ -110,7 +110,7 @@ class Source(ABC):
         return None
 
     def witness(self, indices: Sequence[int]) -> str:
-        """For a source without versions: what shows of these samples without making them."""
+        """For a source without versions: a text that changes with these samples, but needs none made."""
         return ""
 
     def read_many(self, indices: Sequence[int]) -> Iterator[Any]:
@@ -140,7 +140,7 @@ class Source(ABC):
         return np.ones(len(self))
 
     def continue_from(self, base: Index) -> None:  # noqa: B027
-        """Agree with a dataset that is being appended to."""
+        """Adapt to the dataset `base`, which the samples are being appended to."""
 
     def unusual(self, indices: np.ndarray) -> Iterable[int]:
         """Those of these samples that show a column's type, where an even spread of them may not."""
@@ -187,7 +187,7 @@ def with_key(key: str, fields: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def is_skippable(error: Exception, path: Path | None = None) -> bool:
-    """Only a file's own fault can be skipped: an outage or a spent quota would skip them all.
+    """Whether an error is one file's own fault. Skipping on an outage or a spent quota would skip them all.
 
     `path` is the file that was being read, if it is on a disk.
     """

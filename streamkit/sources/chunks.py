@@ -39,7 +39,7 @@ class Chunk(NamedTuple):
         return np.asarray(np.flatnonzero(np.unpackbits(np.frombuffer(self.mask, np.uint8)))[rows])
 
     def only(self, rows: np.ndarray) -> "Chunk":
-        """With these of its rows alone, which rise."""
+        """A chunk of only these of its rows, which are in rising order."""
         places = self.places(rows)
         bits = np.zeros(places[-1] + 1, bool)
         bits[places] = True
@@ -61,6 +61,7 @@ def row_key(name: str, row: int) -> str:
 
 
 def row_keys(name: str, rows: Iterable[int]) -> list[str]:
+    """`row_key` for many rows at once."""
     prefix = f"{name}/" if name else ""
     return [f"{prefix}{row}" for row in rows]
 
@@ -97,6 +98,7 @@ class ChunkReader(ABC):
         return f"Row {row} of {name}" if name else f"Row {row}"
 
     def rows_of(self, chunk: Chunk, rows: np.ndarray) -> Iterator[ChunkRow]:
+        """These rows of a chunk with their numbers, and a `SampleError` for each that cannot be read."""
         rows = chunk.places(rows)
         numbers = iter(memoryview(rows + chunk.first))
         try:

@@ -27,9 +27,8 @@ _ARRAY_STYLE: dict[str, Any] = {
 
 def _file(file: File) -> str:
     name, size, version, member = file
-    place = member and "Member(archive={!r}, archive_size={}, start={}, end={}, method={}, crc={})".format(
-        *member
-    )
+    form = "Member(archive={!r}, archive_size={}, start={}, end={}, method={}, crc={})"
+    place = form.format(*member) if member else None
     return f"File(name={name!r}, size={size}, version={version}, member={place})"
 
 
@@ -47,20 +46,23 @@ def _value(value: Any) -> str:
 
 
 def spell_fields(fields: Mapping[str, Any]) -> str:
-    """JSON values and finite arrays, by column."""
+    """The text for a sample's JSON values and finite arrays, by column."""
     return "{" + ", ".join([f"{name!r}: {_value(value)}" for name, value in fields.items()]) + "}"
 
 
 def spell_sample(key: str, files: Mapping[str, File], fields: Mapping[str, Any], label: str | None) -> str:
+    """The text for a sample that is made of whole files."""
     spelled = spell_fields(fields) if fields else "{}"
     return f"Item(key={key!r}, files={_files(files)}, fields={spelled}, label={label!r})"
 
 
 def spell_rows(key: str, files: Mapping[str, File], rows: int) -> str:
+    """The text for array files that have a sample in each row."""
     return f"Block(key={key!r}, files={_files(files)}, rows={rows})"
 
 
 def spell_listing(files: Iterable[File]) -> str:
+    """The text for a set of files, in whatever order they come."""
     return f"[{', '.join(map(_file, sorted(files)))}]"
 
 

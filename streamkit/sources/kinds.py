@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -34,7 +35,7 @@ from streamkit.media.files import ImageFile, original_bytes
 from streamkit.media.masks import looks_like_mask
 from streamkit.media.pixels import open_whole
 
-_VALUES_JUDGED = 8
+_SAMPLES_JUDGED, _VALUES_JUDGED = 256, 8
 _TV_KINDS = {"Image": PHOTO, "Mask": MASK, "BoundingBoxes": Kind("boxes")}
 NOTHING_SAID = Meaning({}, [])
 
@@ -56,18 +57,21 @@ class Conformer:
         bases: Sequence[Index] = (),
         neighbours: Sequence[Index] = (),
     ) -> Conformer:
-        """For samples like these. The user has `asked`, and the source has `said`.
+        """Decide the kinds and classes from examples, what the user `asked` and what the source `said`.
 
         `bases` are the datasets that are appended to, and `neighbours` the other splits.
         """
         values: dict[str, list[Any]] = {}
-        for sample in samples[:: -(-len(samples) // 256) or 1]:
+        for sample in _evenly_spaced(samples, _SAMPLES_JUDGED):
             for column, value in columns_in(dict(enumerate(sample)) if isinstance(sample, list) else sample):
-                values.setdefault(column, []).extend([] if value is None else [value])
+                own = values.setdefault(column, [])
+                if value is not None:
+                    own.append(value)
         kinds = _guessed(values, {**said.kinds, **asked.kinds}) | dict(said.kinds)
-        kinds |= {
-            column: kind for column, own in values.items() if own and (kind := _kind_of_tv_tensor(own[0]))
-        }
+        for column, own in values.items():
+            declared = _kind_of_tv_tensor(own[0]) if own else None
+            if declared:
+                kinds[column] = declared
         for base in bases:
             theirs = {column: kind for column, kind in meaning_of(base).kinds.items() if kind != UNKNOWN}
             for column in columns_of_kind(theirs, "boxes"):
@@ -79,7 +83,8 @@ class Conformer:
             kinds |= _numbered_columns(kinds, values, has_names)
         known = known_classes(bases, neighbours, asked.classes, kinds) if has_names else []
         if said.classes and asked.classes:
-            if unlisted := set(by_number(said.classes).values()) - set(by_number(asked.classes).values()):
+            unlisted = set(by_number(said.classes).values()) - set(by_number(asked.classes).values())
+            if unlisted:
                 raise ConfigError(
                     f"The source has the class {min(unlisted)!r}, which `classes` lacks. Add it."
                 )
@@ -103,6 +108,7 @@ class Conformer:
         )
 
     def apply(self, sample: Any, label: str) -> Any:
+        """The sample with its classes renumbered and its annotations upright. `label` names it in errors."""
         if not self.has_work:
             return sample
         values, kinds = dict(columns_in(sample)), self.meaning.kinds
@@ -110,8 +116,9 @@ class Conformer:
             _check_format(column, _kind_of_tv_tensor(values.get(column)), kinds[column], SampleError)
         try:
             changed = settled(values, kinds, label)
-            for column in self.meaning.numbered if self.renumbering else ():
-                changed[column] = renumbered(changed.get(column, values.get(column)), self.renumbering)
+            if self.renumbering:
+                for column in self.meaning.numbered:
+                    changed[column] = renumbered(changed.get(column, values.get(column)), self.renumbering)
         except SampleError:
             raise
         except (OSError, ValueError, OverflowError) as error:
@@ -124,8 +131,10 @@ class Conformer:
         """What an upload prints."""
         kinds = [f"{column}={kind}" for column, kind in self.meaning.kinds.items()]
         lines = [f"Kinds: {', '.join(kinds)}. `--kind COLUMN=KIND` overrules one."] if kinds else []
-        moved = f"{len(self.renumbering):,} class(es) get the numbers that the dataset has for their names."
-        return lines + [moved] * bool(self.renumbering)
+        if self.renumbering:
+            moved = len(self.renumbering)
+            lines.append(f"{moved:,} class(es) get the numbers that the dataset has for their names.")
+        return lines
 
 
 def with_added_columns(
@@ -169,10 +178,13 @@ def known_classes(
     return known
 
 
+def _evenly_spaced(values: Sequence[Any], most: int) -> Sequence[Any]:
+    return values[:: math.ceil(len(values) / most) or 1]
+
+
 def _kind_of_tv_tensor(value: Any) -> Kind | None:
-    if not type(value).__module__.startswith("torchvision.") or not (
-        kind := _TV_KINDS.get(type(value).__name__)
-    ):
+    kind = _TV_KINDS.get(type(value).__name__)
+    if not kind or not type(value).__module__.startswith("torchvision."):
         return None
     return kind._replace(detail=value.format.value.lower()) if kind.name == "boxes" else kind
 
@@ -188,23 +200,30 @@ def _check_format(column: str, new: Kind | None, kind: Kind, error: type[Excepti
 def _numbered_columns(
     kinds: Mapping[str, Kind], columns: Mapping[str, Sequence[Any]], has_names: bool
 ) -> dict[str, Kind]:
-    """Where nobody has said which columns the classes are those of."""
+    """Choose the columns that hold class numbers, where nobody has named them."""
     free = {column.rpartition(".")[2]: column for column in columns if column not in kinds}
     labels = [free[name] for name in LABEL_COLUMNS if name in free]
     if labels and (has_names or columns_of_kind(kinds, "boxes")):
         return {labels[0]: LABEL}
+    if not has_names:
+        return {}
+    masks = columns_of_kind(kinds, "mask")
+    if masks:
+        return dict.fromkeys(masks, CLASS_MASK)
     numbers = [c for c in free.values() if columns[c] and isinstance(columns[c][0], int | np.integer)]
-    masks = dict.fromkeys(columns_of_kind(kinds, "mask"), CLASS_MASK)
-    return (masks or ({numbers[0]: LABEL} if len(numbers) == 1 else {})) if has_names else {}
+    return {numbers[0]: LABEL} if len(numbers) == 1 else {}
 
 
 def _guessed(values: Mapping[str, Sequence[Any]], decided: Mapping[str, Kind]) -> dict[str, Kind]:
-    """The one guess: a mask could be one, and is named like one or lies beside a photo."""
+    """Guess each column's kind from its values.
+
+    Images are masks if their pixels could be a mask's, and they are named like one or lie beside a photo.
+    """
     images = {}
     for column, own in values.items():
         held = [item for value in own for item in (value[:1] if isinstance(value, list) else [value])]
         if held and isinstance(held[0], ImageFile | Image.Image):
-            images[column] = held[:: -(-len(held) // _VALUES_JUDGED)]
+            images[column] = _evenly_spaced(held, _VALUES_JUDGED)
     named, targets = named_like_masks(images), named_like_targets(images)
     is_flat = {
         c: c not in decided and _mostly(partial(_is_flat, c in named), own) for c, own in images.items()
@@ -212,15 +231,15 @@ def _guessed(values: Mapping[str, Sequence[Any]], decided: Mapping[str, Kind]) -
     masks = [column for column in (*named, *targets) if is_flat[column]]
     if not masks and not all(is_flat.values()):
         masks = [column for column in images if is_flat[column] and _mostly(_has_few_values, images[column])]
-    kinds = {
-        column: MASK if column in masks else Kind("photo", "flat" * is_flat[column]) for column in images
-    }
+    kinds = {column: Kind("photo", "flat" if is_flat[column] else "") for column in images}
+    kinds |= dict.fromkeys(masks, MASK)
     arrays = {
         c: (tuple(own[0].shape), str(own[0].dtype))
         for c, own in values.items()
         if own and hasattr(own[0], "dtype")
     }
-    planes = [size[::-1] for own in images.values() if arrays and (size := size_of(own[0]))]
+    sizes = [size_of(own[0]) for own in images.values()] if arrays else []
+    planes = [size[::-1] for size in sizes if size]
     return kinds | dict(kinds_of_arrays(arrays, planes))
 
 

@@ -43,6 +43,7 @@ def check_columns(count: int) -> None:
 
 
 def check_growth(unpacked: float, stored: int, limit: tuple[int, int] = STREAMED) -> None:
+    """Refuse a file whose `stored` bytes unpack to far more, as a decompression bomb's do."""
     always, times = limit
     if unpacked > max(always, times * stored):
         raise TooLarge(

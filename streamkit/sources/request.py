@@ -117,20 +117,19 @@ class SourceRequest:
         """The files that samples are made of, with those inside archives."""
         if not self.named:
             return self._with_members(self.own_files)
-        with suppress(
-            StoreError, DataError
-        ):  # a web server lists nothing, and a stray archive may be damaged
+        # A web server lists nothing, and a stray archive may be damaged.
+        with suppress(StoreError, DataError):
             return self._with_members(scan(self._around[0], None, self.outputs, self.progress))
         return self.own_files
 
     def _with_members(self, listing: Listing) -> Listing:
-        """Archives are opened, unless the user's patterns or table make samples of them."""
+        """The listing with its archives opened, unless the user's patterns or table make samples of them."""
         archives = main_archives(listing)
         if not archives or any(map(ARCHIVE.search, (self.columns or {}).values())):
             return listing
         with suppress(NotFoundError):  # the table may be inside one
             tables = self._find(listing, self.table) if self.table else self.named
-            if any(lists_archives(table, [archive.name for archive in archives]) for table in tables[:1]):
+            if tables and lists_archives(tables[0], [archive.name for archive in archives]):
                 return listing
         return unpacked(listing, archives, self.progress)
 

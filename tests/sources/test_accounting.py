@@ -284,3 +284,9 @@ def test_hdf5_plugins_are_loaded_where_they_are_installed(src, out):
     upload = [sys.executable, "-m", "streamkit", "upload", src / "a.h5", out, "--rows", "--workers=1"]
     subprocess.run(upload, check=True, capture_output=True)  # in a process that has not imported them
     assert sorted(int(sample["x"]) for sample in samples(out)) == list(range(50))
+
+
+def test_a_glob_makes_no_gap_in_a_series_beside_an_earlier_upload(src, out):
+    put(src, {f"d-{n}-of-2.jsonl": PIECES["jsonl"](n) for n in range(2)})
+    convert([{"n": 0}], src / "d-0-uploaded")
+    assert convert(src / "d-0*", out).samples == {"": 1}

@@ -58,6 +58,7 @@ def _mapped(path: Path) -> Any:
 
 
 def _tensors(store: Store, file: File, shapes_only: bool) -> Any:
+    """Load a `.pt` file, mapped into memory where possible. With `shapes_only`, it may lack its values."""
     if store.folder and not file.member:
         return _mapped(store.folder / file.name)
     if file.member or shapes_only:
@@ -65,7 +66,8 @@ def _tensors(store: Store, file: File, shapes_only: bool) -> Any:
             open_file(store, file, MB, may_hold=False), map_location="meta" if shapes_only else "cpu"
         )
     with tempfile.TemporaryDirectory(prefix="streamkit-", ignore_cleanup_errors=True) as folder:
-        store.download(file.name, path := Path(folder, "rows.pt"), file.size, file.size)
+        path = Path(folder, "rows.pt")
+        store.download(file.name, path, file.size, file.size)
         return _mapped(path) if system.DELETES_MAPPED else load_tensors(path)
 
 
@@ -94,9 +96,11 @@ class ArrayFile:
             raise
 
     def _flatten(self, name: str, value: Any) -> None:
+        """Add the arrays in a loaded value to `named`, with a dot between the keys that lead to each."""
         several = isinstance(value, tuple | list) and 0 < len(value) <= 4 and all(map(is_tensor, value))
         if isinstance(value, Mapping) or (several and not name):
-            for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
+            entries = value.items() if isinstance(value, Mapping) else enumerate(value)
+            for key, inner in entries:
                 self._flatten(f"{name}.{key}" if name else str(key), inner)
         else:
             self.named[name] = value

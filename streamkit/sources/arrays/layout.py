@@ -8,19 +8,21 @@ from streamkit.errors import SampleError
 from streamkit.sources.arrays.files import ArrayFile
 from streamkit.sources.base import reading
 from streamkit.sources.files.listing import Listing
-from streamkit.sources.files.names import extension, mark_splits
+from streamkit.sources.files.names import extension, mark_splits, stem_of
 from streamkit.sources.files.values import ARRAYS
 from streamkit.sources.folders.columns import flags, has_role, is_piece, name_columns, one_column
 from streamkit.sources.folders.guess import guess_layout, single_files
 from streamkit.sources.folders.partners import MOST_COLUMNS
 from streamkit.sources.folders.patterns import Layout, group_files
-from streamkit.sources.folders.rules import split_name
 from streamkit.sources.folders.survey import Survey
 from streamkit.sources.question import Question
 
 
 def guess_row_layout(listing: Listing) -> Layout:
-    """As `guess_layout`, but what looks like one file for each column may be one column in several files."""
+    """The layout of array files whose rows are the samples.
+
+    Raises a `Question` where a file for each column could also be one column in several files.
+    """
     names = listing.data()
     layout = _file_per_column(names) or guess_layout(names, listing.url, listing.in_shards, rows=True)
     columns, splits = layout.patterns, list(layout.splits.values())
@@ -65,7 +67,7 @@ def _file_per_column(names: Sequence[str]) -> Layout | None:
     for name in names:
         if extension(name) in ARRAYS:
             patterns.add(mark_splits(name))
-            if len(patterns) > 3 * MOST_COLUMNS or re.search(r"\d", split_name(name)[1]):
+            if len(patterns) > 3 * MOST_COLUMNS or re.search(r"\d", stem_of(name)):
                 return None
     columns = one_column(*patterns) if len(patterns) == 1 else name_columns(sorted(patterns))
     return group_files(names, columns, keyless=True) if columns else None

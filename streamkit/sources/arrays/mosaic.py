@@ -11,18 +11,18 @@ from streamkit.mds.index import INDEX_NAME, parse_file
 from streamkit.mds.shard import ShardInfo
 from streamkit.sources.arrays.blocks import BlockSource
 from streamkit.sources.base import Source, reading
-from streamkit.sources.files.names import text_hash
+from streamkit.sources.files.names import base_name, text_hash
 from streamkit.sources.identity import spell_listing
 from streamkit.sources.request import SourceRequest
 from streamkit.stores import Store
 
 
 def open_mosaic(request: SourceRequest) -> Source | None:
-    """None unless the files are one mosaic dataset, or one for each split."""
+    """The source for one mosaic dataset, or one for each split. None for any other files."""
     listing = request.listing
     names = (listing[number] for number in listing.search(INDEX_NAME.encode()))
-    indexes = sorted(n for n in names if n.rpartition("/")[2] == INDEX_NAME and n.count("/") <= 1)
-    if listing.members or not indexes or not any(n.rpartition("/")[2].startswith("shard.") for n in listing):
+    indexes = sorted(n for n in names if base_name(n) == INDEX_NAME and n.count("/") <= 1)
+    if listing.members or not indexes or not any(base_name(n).startswith("shard.") for n in listing):
         return None
     folders = [""] if INDEX_NAME in indexes else [name.partition("/")[0] for name in indexes]
     seed, count, splits = text_hash(spell_listing(map(listing.file, range(len(listing))))), 0, {}
@@ -71,6 +71,7 @@ class MosaicShard(NamedTuple):
 
 
 def _shards(store: Store, before: int, seed: int) -> Iterator[MosaicShard]:
+    """The shards that a dataset's index lists."""
     first = 0
     try:
         for entry in json.loads(store.read(INDEX_NAME))["shards"]:
@@ -89,6 +90,7 @@ def _shards(store: Store, before: int, seed: int) -> Iterator[MosaicShard]:
 
 
 def _decoder(entry: Mapping[str, Any]) -> Any:
+    """mosaic's function from the bytes of one of this shard's samples to its fields."""
     try:
         from streaming.base.format import reader_from_json
     except ImportError:

@@ -64,7 +64,7 @@ class ArrayBlock(NamedTuple):
 
 
 def open_arrays(request: SourceRequest) -> Source:
-    """The rows of the files that would otherwise be samples."""
+    """The source whose samples are the rows of array files."""
     listing, store = request.listing, request.listing.store
     files = FolderSource(
         request, cast(Layout, request.layout) if request.columns else guess_row_layout(listing)
@@ -84,12 +84,8 @@ def open_arrays(request: SourceRequest) -> Source:
     source = BlockSource(splits, "array files of many samples", listing)
     blocks = [block for own in splits.values() for block in own]
     size = sum(block.size for block in blocks)
-    source.notes, source.broken, source.reads, source.probes = (
-        files.notes,
-        files.broken,
-        files.reads + size // MB,
-        1,
-    )
+    source.notes, source.broken = files.notes, files.broken
+    source.reads, source.probes = files.reads + size // MB, 1
     if blocks and all(_is_seekable(store, file) for block in blocks for file in block.files.values()):
         # Each stretch of rows is long enough to be worth a request.
         stretch = min(4 * MB, max(size // 4096, 0 if store.folder else MB))
@@ -98,7 +94,7 @@ def open_arrays(request: SourceRequest) -> Source:
 
 
 def _opened(store: Store, column: str, file: File) -> AbstractContextManager[ArrayFile]:
-    """A file that cannot seek stays open for the next job, until its column needs another."""
+    """Open an array file. One that cannot seek stays open until its column needs another."""
     if _is_seekable(store, file):
         return closing(ArrayFile(store, file))
     kept = open_files(store)
@@ -115,6 +111,7 @@ def _is_seekable(store: Store, file: File) -> bool:
 
 
 def _measure(reader: FileReader, sample: FileSample) -> ArrayBlock | Skip:
+    """Count the rows in files that belong together. A `Skip` if they cannot be read, or differ in length."""
     store, key, counts, size = reader.store, sample.key, {}, 0
     for file in sample.files.values():
         if extension(file.name) not in ARRAYS:

@@ -14,10 +14,13 @@ _CLASS_FILE = "objectInfo150.txt"
 
 
 def open_ade20k(request: SourceRequest) -> Source | None:
-    """The samples are those that the names alone give."""
+    """The source for ADE20K: the samples that the files' names give, and the classes in its class file."""
     listing = request.listing
     found = [n for n in listing.search(_CLASS_FILE.encode()) if listing[n].endswith(_CLASS_FILE)]
-    if len(found) != 1 or not isinstance(layout := request.layout, Layout) or layout.labelled:
+    if len(found) != 1:
+        return None
+    layout = request.layout
+    if not isinstance(layout, Layout) or layout.labelled:
         return None
     others = array("q", (number for number in layout.unmatched if number not in found))
     source = FolderSource(request, replace(layout, unmatched=others, description="ADE20K's images and masks"))
@@ -26,7 +29,7 @@ def open_ade20k(request: SourceRequest) -> Source | None:
 
 
 def _classes(document: Document) -> dict[str, str]:
-    """Below its header, a line has a class's number in the masks, three counts and its name."""
+    """The classes by number. Below its header, a line has a class's number, three counts and its name."""
     lines = document.text.split("\n")
     rows = [line.strip().split(maxsplit=4) for line in lines if line.strip()][1:]
     if not rows or not all(len(row) == 5 and row[0].isdecimal() for row in rows):

@@ -36,5 +36,5 @@ def box_columns(annotations: list[dict[str, Any]], info: Mapping[str, Any]) -> d
 
 
 def plain_id(value: Any) -> str:
-    """Exporters mix 7, 7.0 and "7"."""
+    """An id as text. Exporters mix 7, 7.0 and "7" for one id."""
     return str(value).strip().removesuffix(".0")

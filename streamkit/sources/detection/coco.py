@@ -27,6 +27,7 @@ _MASK_FOLDER = re.compile(r"pan|mask|seg|label|ann|gt", re.I)
 
 
 def open_coco(request: SourceRequest) -> Source | None:
+    """The source for the COCO files that the user gave or that lie among the images. None without any."""
     listing, parsed = request.listing, {}
     surely = request.documents(n for n in listing.search(rb"\.json") if _SURELY_COCO.search(listing[n]))
     for document in request.chosen or request.spare_documents or surely[:MOST_DOCUMENTS]:
@@ -49,7 +50,7 @@ def open_coco(request: SourceRequest) -> Source | None:
 
 
 def _looks_like_coco(document: Document) -> bool:
-    """It is not parsed, so that a damaged file is refused and not passed over."""
+    """Whether a file has COCO's words. It is not parsed, so that a damaged one is refused and not ignored."""
     return not document.format and not document.words().isdisjoint(("images", "annotations", "licenses"))
 
 
@@ -79,7 +80,7 @@ class CocoSource(ListedSource):
 
 
 def _parse(document: Document) -> dict[str, Any] | None:
-    """None for JSON of another kind."""
+    """A COCO file's content, with its three lists checked. None for JSON of another kind."""
     try:
         coco = json.loads(document.text)
     except (json.JSONDecodeError, RecursionError) as error:
@@ -96,21 +97,21 @@ def _parse(document: Document) -> dict[str, Any] | None:
 
 
 def _records(coco: dict[str, Any], document: Document, listing: Listing) -> Iterator[Record]:
+    """A record for each image in a COCO file, and a faulty one for each annotation without an image."""
     url = document.url
     by_image: dict[str, list[dict[str, Any]]] = {plain_id(image.get("id")): [] for image in coco["images"]}
     if len(by_image) < len(coco["images"]):
         raise ConfigError(f"Some images in {url} share an id, or have none. Give each its own.")
     for annotation in coco["annotations"]:
-        if (owner := plain_id(annotation.get("image_id"))) in by_image:
+        owner = plain_id(annotation.get("image_id"))
+        if owner in by_image:
             by_image[owner].append(annotation)
         else:
             which = f"Annotation {annotation.get('id')} in {url}"
             yield Record(which, owner, {}, {}, f"it is of the unlisted image {owner}")
     panoptic = {base_name(name) for name in map(_mask_name, coco["annotations"]) if name}
     # Masks may have their images' names, so each is kept out of the other's folders.
-    places = (name.rpartition("/") for name in listing) if panoptic else ()
-    folders = {f"{folder}/" for folder, _, base in places if base in panoptic}
-    of_masks, of_images = _masks_and_others(document.name, folders) if panoptic else ((), ())
+    of_masks, of_images = _masks_and_others(document.name, listing, panoptic) if panoptic else ((), ())
     for image in coco["images"]:
         path = str(image.get("file_name") or image.get("coco_url") or "")  # LVIS has only the URL
         annotations = by_image[plain_id(image.get("id"))]
@@ -137,8 +138,11 @@ def _records(coco: dict[str, Any], document: Document, listing: Listing) -> Iter
             yield record._replace(fields=fields | ({"mask": None} if panoptic else {}))
 
 
-def _masks_and_others(document: str, folders: set[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _masks_and_others(
+    document: str, listing: Listing, mask_names: set[str]
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Of the folders with files named as the masks are, those that hold masks and those that do not."""
+    folders = {name.rpartition("/")[0] + "/" for name in listing if base_name(name) in mask_names}
     own, around = f"{document.rpartition('.')[0]}/", common_folder(list(folders))
     masks = {folder for folder in folders if _MASK_FOLDER.search(folder.removeprefix(around))}
     if own in folders or not masks or masks == folders:
@@ -151,7 +155,7 @@ def _mask_name(annotation: dict[str, Any]) -> str:
 
 
 def _segments(annotation: dict[str, Any]) -> list[dict[str, Any]]:
-    """A panoptic annotation has a segment for each object; any other is of one object."""
+    """The objects in an annotation: one for each segment of a panoptic one, and otherwise itself."""
     segments = annotation.get("segments_info", [annotation]) or []
     if not isinstance(segments, list) or not all(isinstance(segment, dict) for segment in segments):
         raise ValueError("its segments_info is not a list of objects")
@@ -159,14 +163,12 @@ def _segments(annotation: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _boxes(annotations: list[dict[str, Any]]) -> tuple[np.ndarray, np.ndarray]:
-    """Raises ValueError, naming the annotation."""
+    """The annotations' boxes and labels as arrays. Raises ValueError, naming the annotation at fault."""
     boxes, labels = [], []
     for annotation in annotations:
         box, outline = annotation.get("bbox"), annotation.get("segmentation")
-        if not box and not (
-            outline and "category_id" in annotation
-        ):  # a caption, or a label for the whole image
-            continue
+        if not box and not (outline and "category_id" in annotation):
+            continue  # a caption, or a label for the whole image
         try:
             box = box_around(outline) if outline and not any(box or ()) else box
             if not isinstance(box, list) or len(box) != 4 or not all(abs(float(n)) < 1e38 for n in box):

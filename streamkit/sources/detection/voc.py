@@ -27,11 +27,19 @@ from streamkit.sources.documents.splits import FOLDER_NAME
 from streamkit.sources.files.fetch import read_all
 from streamkit.sources.files.listed import ListedSource
 from streamkit.sources.files.listing import where
-from streamkit.sources.files.names import common_folder, extension, natural, printable, split_in
+from streamkit.sources.files.names import (
+    base_name,
+    common_folder,
+    extension,
+    folder_of,
+    natural,
+    printable,
+    split_in,
+    stem_of,
+)
 from streamkit.sources.files.source import FileSample
 from streamkit.sources.files.values import IMAGES
 from streamkit.sources.folders.columns import optional_flags
-from streamkit.sources.folders.rules import split_name
 from streamkit.sources.request import SourceRequest
 
 #: In the order of their numbers in the challenge's masks, from 1.
@@ -45,18 +53,15 @@ _FILES_TRIED = 8
 
 
 def open_voc(request: SourceRequest) -> Source | None:
+    """The source for images with Pascal VOC's folders or XML files. None for any other files."""
     listing = request.listing
     xmls = listing.with_extension("xml")
-    if all(
-        next(listing.search(folder), None) is not None for folder in (b"ImageSets/", b"SegmentationClass/")
-    ):
-        is_voc = True
-    else:
+    is_voc = listing.has(b"ImageSets/") and listing.has(b"SegmentationClass/")
+    if not is_voc:
         tried = read_all(listing, xmls[:: len(xmls) // _FILES_TRIED + 1])
         is_voc = any(isinstance(data, bytes) and looks_like_voc(data) for _, data in tried)
-    if not is_voc or not (images := listing.with_extension(*IMAGES)):
-        return None
-    return VocSource(request, images, xmls)
+    images = listing.with_extension(*IMAGES) if is_voc else []
+    return VocSource(request, images, xmls) if images else None
 
 
 class VocReader(BoxReader):
@@ -118,17 +123,18 @@ class VocSource(ListedSource):
                 yield number, str(error)
 
     def _match_by_filename(self) -> dict[int, str]:
-        """An XML file with no image of its own stem goes to the one that it names. Gives the files at fault.
+        """Pair each XML file that has no image of its stem with the one it names. Returns the faults.
 
         Where many name another image than their own, the files were renamed in pairs, and stems decide.
         """
         faults, stale = {}, {}
         for (folders, stem), group in list(self._groups.items()):
             group.xmls = [n for n in group.xmls if group.photos or self._parsed[n] is not None]
-            if len(group.xmls) != 1 or not isinstance(file := self._parsed[group.xmls[0]], VocFile):
+            file = self._parsed[group.xmls[0]] if len(group.xmls) == 1 else None
+            if not isinstance(file, VocFile):
                 continue
             written = file.info["file_name"].replace("\\", "/").rpartition("/")[2]
-            named = split_name(written)[1] if extension(written) in IMAGES else written
+            named = stem_of(written) if extension(written) in IMAGES else written
             other = self._groups.get((folders, named))
             if group.photos and extension(written) in IMAGES and named.casefold() != stem.casefold():
                 stale[group.xmls[0]] = (
@@ -151,7 +157,7 @@ class VocSource(ListedSource):
         listing, splits = self.listing, defaultdict[str, list[VocFiles]](list)
         by_stem = defaultdict[str, list[VocFiles]](list)
         for (_, stem), group in self._groups.items():
-            by_stem[stem] += [group] if group.photos or group.xmls else []
+            by_stem[stem] += [] if group.is_empty else [group]
         for root, tasks in image_sets({n: listing[n] for n in listing.with_extension("txt")}).items():
             numbers = [number for lists in tasks.values() for number in lists.values()]
             texts = {one.name: one.text for one in request.documents(numbers)}
@@ -166,9 +172,7 @@ class VocSource(ListedSource):
                     raise ConfigError(f"{self._where(number)} cannot name a split. Rename or remove it.")
                 self.notes.append(f"{split or 'In all'}: the images in {listing[number]}.")
                 for stem in sorted(ids[task][name], key=natural):
-                    found = [
-                        g for g in by_stem.get(stem, ()) if listing[(g.photos + g.xmls)[0]].startswith(root)
-                    ]
+                    found = [one for one in by_stem.get(stem, ()) if listing[one.first].startswith(root)]
                     if len(found) == 1:
                         splits[split] += found
                     else:
@@ -177,14 +181,15 @@ class VocSource(ListedSource):
         return splits
 
     def _folder_splits(self) -> dict[str, list[VocFiles]]:
-        groups = [group for _, group in sorted(self._groups.items()) if group.photos or group.xmls]
-        folders = [split_name(self.listing[(group.photos + group.xmls)[0]])[0] for group in groups]
+        groups = [group for _, group in sorted(self._groups.items()) if not group.is_empty]
+        folders = [folder_of(self.listing[group.first]) for group in groups]
         names, splits = folder_splits(folders), defaultdict[str, list[VocFiles]](list)
         for folder, group in zip(folders, groups, strict=True):
             splits[names[folder]].append(group)
         return splits
 
     def _add_split(self, split: str, groups: Sequence[VocFiles]) -> None:
+        """Add a split's samples, and refuse those that are at fault."""
         annotated = sum(bool(group.xmls) for group in groups)
         # The challenge withholds its test annotations, but for those of a few people's poses.
         withheld = not self._parsed or (split_in(split).startswith("test") and 2 * annotated < len(groups))
@@ -192,8 +197,9 @@ class VocSource(ListedSource):
             self.notes.append(f"Most images{split and ' of '}{split} lack XML files, and so their boxes.")
         for group in groups:
             numbers = [*group.xmls, *group.photos, *group.masks.values()]
-            key = self.listing[(group.photos + group.xmls)[0]]
-            if fault := self._fault(group, withheld):
+            key = self.listing[group.first]
+            fault = self._fault(group, withheld)
+            if fault:
                 self.refuse(split, Skip(printable(key), f"{self._where(numbers[0])}: {fault}."), numbers)
                 continue
             fields: dict[str, Any] = {column: None for column in self._masks if column not in group.masks}
@@ -201,11 +207,8 @@ class VocSource(ListedSource):
                 fields |= dict.fromkeys((*self.ragged, "annotations", "info") if annotated else ())
             else:
                 self.used.update(group.xmls)
-                file = (
-                    self._parsed[group.xmls[0]]
-                    if group.xmls
-                    else VocFile({"file_name": split_name(key)[1]}, [])
-                )
+                no_boxes = VocFile({"file_name": stem_of(key)}, [])
+                file = self._parsed[group.xmls[0]] if group.xmls else no_boxes
                 assert isinstance(file, VocFile)
                 fields |= {"annotations": JsonValue(file.objects), "info": JsonValue(file.info)}
             self.add(split, key, {"image": group.photos[0], **group.masks}, fields)
@@ -215,6 +218,7 @@ class VocSource(ListedSource):
         yield from islice((i for i in map(int, indices) if self.sample(i).fields.get("annotations")), 1)
 
     def _fault(self, group: VocFiles, withheld: bool) -> str | None:
+        """What keeps these files from being a sample, if anything. `withheld` excuses a missing XML file."""
         for rivals in (group.photos, group.xmls):
             if len(rivals) > 1:
                 return (
@@ -249,10 +253,10 @@ class VocSource(ListedSource):
 
 
 def _ids(text: str, stems: Mapping[str, Any]) -> set[str]:
-    """A line has an image's stem or path, and in some tasks a number after it."""
+    """The stems in a list of `ImageSets`. A line has a stem or a path, and sometimes a number."""
     ids = set()
     for line in filter(None, map(str.strip, text.split("\n"))):
         name = (line if line in stems else re.sub(r"(?:\s+-?\d+)+$", "", line)).replace("\\", "/")
-        name = name.rpartition("/")[2]
-        ids.add(split_name(name)[1] if name not in stems and extension(name) in (*IMAGES, "xml") else name)
+        name = base_name(name)
+        ids.add(stem_of(name) if name not in stems and extension(name) in (*IMAGES, "xml") else name)
     return ids

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from streamkit.sources.files.names import split_in
-from streamkit.sources.folders.rules import split_name
+from streamkit.sources.files.names import folder_of, split_in, split_kind, stem_of
 
 _MASK_FOLDER = re.compile(r"(?i:segmentation\w*|masks?|trimaps?)")
 _MASK_COLUMNS = {"segmentationclass": "mask", "masks": "mask", "segmentationobject": "instances"}
@@ -29,8 +28,7 @@ def _read_folder(folder: str) -> tuple[tuple[str, ...], str]:
 
 
 def place_of(name: str) -> Place:
-    folder, stem, _ = split_name(name)
-    return _read_folder(folder)[0], stem
+    return _read_folder(folder_of(name))[0], stem_of(name)
 
 
 @dataclass
@@ -41,18 +39,33 @@ class VocFiles:
     xmls: list[int] = field(default_factory=list)
     masks: dict[str, int] = field(default_factory=dict)
 
+    @property
+    def is_empty(self) -> bool:
+        """Masks alone make no sample."""
+        return not (self.photos or self.xmls)
+
+    @property
+    def first(self) -> int:
+        """The file that the sample is named after."""
+        return (self.photos or self.xmls)[0]
+
 
 def group_voc(
     names: Sequence[str], images: Sequence[int], xmls: Sequence[int], top: str
 ) -> dict[Place, VocFiles]:
-    """Files with one stem in parallel folders below `top`; or in any folders, if no other has that stem."""
+    """Group images, XML files and masks into samples.
+
+    They belong together if they have one stem in parallel folders below `top`, or in any folders if no other
+    file has that stem.
+    """
     groups: dict[Place, VocFiles] = defaultdict(VocFiles)
     for number in xmls:
         groups[place_of(names[number].removeprefix(top))].xmls.append(number)
-    annotated = {split_name(names[number])[0] for number in xmls}  # `mask/` may be a class
+    annotated = {folder_of(names[number]) for number in xmls}  # `mask/` may be a class
     for number in images:
-        folder, group = split_name(names[number])[0], groups[place_of(names[number].removeprefix(top))]
-        if folder not in annotated and (column := _read_folder(folder.removeprefix(top))[1]):
+        folder, group = folder_of(names[number]), groups[place_of(names[number].removeprefix(top))]
+        _, column = _read_folder(folder.removeprefix(top))
+        if column and folder not in annotated:
             group.masks[column] = number
         else:
             group.photos.append(number)
@@ -61,14 +74,14 @@ def group_voc(
     homes, uses = {place[1]: place for place in bare}, Counter(stem for _, stem in (*bare, *lone))
     for place in lone:
         home = homes.get(place[1])
-        if home and uses[place[1]] == 2 and len({_split_of(home)[:3], _split_of(place)[:3]} - {""}) < 2:
+        if home and uses[place[1]] == 2 and len({_split_of(home), _split_of(place)} - {""}) < 2:
             moved = groups.pop(place)
             groups[home].xmls, groups[home].masks = moved.xmls, moved.masks | groups[home].masks
     return dict(groups)
 
 
 def _split_of(place: Place) -> str:
-    return split_in("/".join(place[0]))
+    return split_kind("/".join(place[0]))
 
 
 def folder_splits(folders: Iterable[str]) -> dict[str, str]:
@@ -88,7 +101,8 @@ def image_sets(names: Mapping[int, str]) -> dict[str, dict[str, dict[str, int]]]
     """
     found: dict[str, dict[str, dict[str, int]]] = defaultdict(lambda: defaultdict(dict))
     for number, name in names.items():
-        if match := _IMAGE_SET.fullmatch(name):
+        match = _IMAGE_SET.fullmatch(name)
+        if match:
             found[match["root"]][(match["task"] or "main").lower()][match["name"]] = number
     return {
         root: {
@@ -109,13 +123,15 @@ def choose_splits(tasks: Mapping[str, Mapping[str, set[str]]]) -> dict[str, tupl
     masked = tasks.get("segmentation", {})
     if not all(masked[name] <= tasks[first].get(name, set()) for name in _without_unions(masked)):
         chosen |= {f"segmentation_{name}": ("segmentation", name) for name in _without_unions(masked)}
-    if len(chosen) == 1 and not split_in(only := min(chosen)) and only != "trainval":  # CVAT's `default`
-        return {"": chosen[only]}
+    if len(chosen) == 1:
+        (only,) = chosen
+        if not split_in(only) and only != "trainval":  # CVAT's `default`
+            return {"": chosen[only]}
     return chosen
 
 
 def _without_unions(lists: Mapping[str, set[str]]) -> list[str]:
-    """`trainval` is no split, where `train` and `val` hold all of its images."""
+    """The lists that are splits. `trainval` is none, where `train` and `val` hold all of its images."""
     kept = []
     for name, ids in lists.items():
         within = [own for other, own in lists.items() if other != name and other in name and own <= ids]

@@ -21,13 +21,16 @@ class VocFile(NamedTuple):
 
 
 def looks_like_voc(data: bytes) -> bool:
-    """It is not parsed, so that a damaged file is refused and not passed over."""
+    """Whether a file has VOC's tags. It is not parsed, so that a damaged one is refused and not ignored."""
     text = data.replace(b"\0", b"")  # UTF-16
     return b"<annotation" in text and re.search(rb"<(?:bndbox|size)>", text) is not None
 
 
 def parse_voc(data: bytes) -> VocFile | None:
-    """None for XML of another kind. Raises ValueError, with words that can follow the file's name."""
+    """The content of a VOC file, or None for XML of another kind.
+
+    Raises ValueError, with words that can follow the file's name.
+    """
     try:
         root = fromstring(data.lstrip())
         if root.tag != "annotation":
@@ -52,12 +55,13 @@ def _children(element: Element, *but: str) -> dict[str, Any]:
     for child in element:
         if child.tag not in but:
             text = (child.text or "").strip()
-            value = _children(child) if len(child) else int(text) if _WHOLE.fullmatch(text) else text
-            found.setdefault(child.tag, []).append(value)
+            scalar = int(text) if _WHOLE.fullmatch(text) else text
+            found.setdefault(child.tag, []).append(_children(child) if len(child) else scalar)
     return {tag: values if len(values) > 1 else values[0] for tag, values in found.items()}
 
 
 def _numbers(element: Element, name: str, holder: str, *tags: str) -> list[float]:
+    """The numbers in these `tags` of the child `holder`. `name` is the object's, for errors."""
     written = [_text(element, f"{holder}/{tag}") for tag in tags]
     try:
         numbers = [float(text.replace(",", ".")) for text in written]
@@ -70,21 +74,25 @@ def _numbers(element: Element, name: str, holder: str, *tags: str) -> list[float
 
 def _object(element: Element) -> dict[str, Any]:
     """An object or one of its parts. Coordinates take COCO's names and forms, which resizing scales."""
-    if not (name := unicodedata.normalize("NFC", _text(element, "name"))):
+    name = unicodedata.normalize("NFC", _text(element, "name"))
+    if not name:
         raise ValueError(f"one <{element.tag}> has no <name>")
     left, top, right, bottom = _numbers(element, name, "bndbox", "xmin", "ymin", "xmax", "ymax")
     if right < left or bottom < top:
         raise ValueError(f"the <bndbox> of {name!r} ends before it starts")
-    if (difficult := _FLAGS.get(_text(element, "difficult").lower())) is None:
+    difficult = _FLAGS.get(_text(element, "difficult").lower())
+    if difficult is None:
         raise ValueError(f"<difficult> of {name!r} is {_text(element, 'difficult')!r:.40}, and not 0 or 1")
     width, height = right - left, bottom - top
     record = _children(element, "bndbox", "part", "point", "polygon")
     record |= {"name": name, "difficult": int(difficult), "bbox": [left, top, width, height]}
     record["area"] = width * height
-    if parts := element.findall("part"):
+    parts = element.findall("part")
+    if parts:
         record["parts"] = list(map(_object, parts))
     if element.find("point") is not None:
         record["point"] = _numbers(element, name, "point", "x", "y")
-    if polygon := [corner.tag for corner in element.findall("polygon/*")]:  # Roboflow's x1, y1, x2, ...
+    polygon = [corner.tag for corner in element.findall("polygon/*")]
+    if polygon:  # Roboflow's x1, y1, x2, ...
         record["segmentation"] = [_numbers(element, name, "polygon", *polygon)]
     return record

@@ -17,10 +17,18 @@ from streamkit.sources.detection.yolo_files import YoloConfig, parse_config, par
 from streamkit.sources.documents.document import Document
 from streamkit.sources.files.listed import ListedSource
 from streamkit.sources.files.listing import where
-from streamkit.sources.files.names import bare_name, extension, is_paperwork, printable, split_in
+from streamkit.sources.files.names import (
+    bare_name,
+    base_name,
+    extension,
+    folder_of,
+    is_documentation,
+    printable,
+    split_in,
+    stem_of,
+)
 from streamkit.sources.files.source import FileSample
 from streamkit.sources.files.values import IMAGES
-from streamkit.sources.folders.rules import split_name
 from streamkit.sources.question import Question
 from streamkit.sources.request import MOST_DOCUMENTS, YAML, SourceRequest
 from streamkit.units import MB
@@ -29,6 +37,7 @@ _USUAL_NAMES = ("data", "dataset")
 
 
 def open_yolo(request: SourceRequest) -> Source | None:
+    """The source for a YOLO dataset, which its YAML file shows. None without such a file."""
     if request.named and extension(request.named[0].name) not in YAML:
         return None
     configs = _find_configs(request)
@@ -56,11 +65,13 @@ def _find_configs(request: SourceRequest) -> dict[Document, YoloConfig]:
     for likely in (usual, documents if len(documents) <= MOST_DOCUMENTS else []):
         found = {}
         for document in likely:
-            if document.words() & {"names", "nc"} and (config := parse_config(document.text, document.url)):
+            names_classes = document.words() & {"names", "nc"}
+            config = parse_config(document.text, document.url) if names_classes else None
+            if config:
                 found[document] = config
         if found:
             return found
-    if usual and listing.with_extension("txt") and list(listing.search(b"labels/")):
+    if usual and listing.with_extension("txt") and listing.has(b"labels/"):
         raise ConfigError(
             f"{usual[0].url} does not have `names` and `train`, so the label files would be stored as text. "
             "Add those; or, if that is what you want, remove the file."
@@ -86,7 +97,7 @@ class YoloReader(BoxReader):
             annotations = parse_labels(built.pop("labels"), (width, height), self.ids, self.keypoints)
         except (OSError, ValueError) as error:
             raise SampleError(f"{where(self.store, file)} cannot be read: {cause_of(error)}.") from None
-        info = {"file_name": built["key"].rpartition("/")[2], "width": width, "height": height}
+        info = {"file_name": base_name(built["key"]), "width": width, "height": height}
         return built | box_columns(annotations, info)
 
 
@@ -114,11 +125,12 @@ class YoloSource(ListedSource):
         for split, places in config.splits.items():
             splits[split] = []
             for place in places:
-                found = self._find(split, place, config.root, split_name(document.name)[0])
+                found = self._find(split, place, config.root, folder_of(document.name))
                 if found and len(places) > 1 and extension(place) not in IMAGES:
                     self._check_labelled(split, found, place)
                 splits[split] += found or []
-                absent += [f"`{split}: {place}`"] if found is None else []
+                if found is None:
+                    absent.append(f"`{split}: {place}`")
         for split, images in splits.items():
             self._add_split(split, list(dict.fromkeys(images)))
         spare = [name for name, number in self._images.items() if number not in self.used]
@@ -130,7 +142,7 @@ class YoloSource(ListedSource):
                 "Mend the path, or give a folder that holds both the file and the images as the source."
             )
         self.notes += [f"{document.name} has {entry}, but there are no such images." for entry in absent]
-        self._refuse_lone_labels({split_name(name)[1] for name in spare})
+        self._refuse_lone_labels({stem_of(name) for name in spare})
         self.finish([document.name])
 
     def _below(self, folder: str) -> Iterator[str]:
@@ -150,14 +162,16 @@ class YoloSource(ListedSource):
             if folder is None:
                 return None
             images = list(self._below(folder))
-            self._label_folders |= {split_name(_label_name(name))[0]: split for name in images}
+            self._label_folders |= {folder_of(_label_name(name)): split for name in images}
             return images
-        if (name := _resolve(place, root, near, self._texts.__contains__)) is None:
+        name = _resolve(place, root, near, self._texts.__contains__)
+        if name is None:
             return None
         (document,), images = self._documents([self._texts[name]]), []
         self.used.add(self._texts[name])
         for line in filter(None, map(str.strip, document.text.split("\n"))):
-            if image := _resolve(line, "", split_name(name)[0], self._images.__contains__):
+            image = _resolve(line, "", folder_of(name), self._images.__contains__)
+            if image:
                 images.append(image)
             else:
                 self.refuse(split, Skip(line, f"{document.url} lists {line}, but it is missing."))
@@ -172,6 +186,7 @@ class YoloSource(ListedSource):
         return next((number for number in found if number is not None), None)
 
     def _check_labelled(self, split: str, images: Sequence[str], place: str = "") -> None:
+        """Raise a `Question` if none of these images has a label file."""
         may_be_bare = self._keeps_bare or split.startswith("test")
         if images and not may_be_bare and all(self._label_of(image) is None for image in images):
             raise Question(
@@ -193,12 +208,12 @@ class YoloSource(ListedSource):
             self.add(split, image, files, {"labels": ""} if label is None and not unlabelled else {})
 
     def _refuse_lone_labels(self, unlisted: Collection[str]) -> None:
-        """A label file that no image has taken means a lost image, or a photo that is no background."""
+        """Refuse label files that no image has taken: their image is lost, or passes for a background."""
         bare = (sample for sample in map(self.sample, range(len(self))) if "labels" not in sample.files)
-        backgrounds = {split_name(sample.key)[1]: sample.key for sample in bare}
+        backgrounds = {stem_of(sample.key): sample.key for sample in bare}
         for name, number in self._texts.items():
-            folder, stem, _ = split_name(name)
-            if number in self.used or is_paperwork(name) or split_in(stem) == stem:
+            folder, stem = folder_of(name), stem_of(name)
+            if number in self.used or is_documentation(name) or split_in(stem) == stem:
                 continue
             if folder in self._label_folders:
                 reason = f"{where(self.listing.store, self.listing.file(number))}: its image is missing."
@@ -211,7 +226,7 @@ class YoloSource(ListedSource):
 
 
 def _label_name(image: str) -> str:
-    """Without its extension: the last folder named `images` becomes `labels`."""
+    """An image's label file, without its extension: the last folder named `images` becomes `labels`."""
     return re.sub(r"(?is)^(.*/|)images/", r"\1labels/", image.rpartition(".")[0])
 
 
@@ -225,13 +240,15 @@ def _resolve(path: str, root: str, near: str, exists: Callable[[str], bool]) -> 
     parts = [
         part for part in posixpath.normpath(posixpath.join(root, path)).split("/") if part not in ("", "..")
     ]
-    if exists(direct := posixpath.normpath(posixpath.join(near, root, path))):
+    direct = posixpath.normpath(posixpath.join(near, root, path))
+    if exists(direct):
         return direct
     bases = [near[: slash.end()] for slash in re.finditer("/", near)][::-1] + [""]
     ending = split_in("/".join(path.rstrip("/").split("/")[-3:]))
     for tail in ("/".join(parts[start:]) for start in range(len(parts))):
         if ending and not split_in(tail):
             break
-        if found := next((base + tail for base in bases if exists(base + tail)), None):
+        found = next((base + tail for base in bases if exists(base + tail)), None)
+        if found:
             return found
     return None

@@ -31,7 +31,7 @@ class YoloConfig(NamedTuple):
 
 
 def parse_config(text: str, url: str) -> YoloConfig | None:
-    """None for YAML of another kind, such as a model's or a training run's."""
+    """What a `data.yaml` says. None for YAML of another kind, such as a model's or a training run's."""
     try:
         config = yaml.load(text, TextLoader)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
@@ -46,7 +46,8 @@ def parse_config(text: str, url: str) -> YoloConfig | None:
             places = value if isinstance(value, list) else [value]
             if not all(isinstance(place, str) for place in places):
                 return None
-            if places := [place for place in places if place not in ("", "null", "~", "None")]:
+            places = [place for place in places if place not in ("", "null", "~", "None")]
+            if places:
                 splits[name.lower()] = places
     if not splits:
         return None
@@ -57,6 +58,7 @@ def parse_config(text: str, url: str) -> YoloConfig | None:
 
 
 def _classes(config: dict[Any, Any], url: str) -> dict[int, str]:
+    """The classes by number, from `names` and `nc`."""
     try:
         count = int(config["nc"]) if config.get("nc") else None
         names = config.get("names") or list(map(str, range(min(count or 0, _MOST_CLASSES))))
@@ -87,7 +89,8 @@ def parse_labels(
     annotations = []
     for number, line in enumerate(text.splitlines(), 1):
         try:
-            if words := line.split():
+            words = line.split()
+            if words:
                 annotations.append(_annotation(words, size, classes, keypoints))
         except ValueError as error:
             raise ValueError(f"line {number} ({line.strip()!r:.60}) {error}") from None
@@ -97,6 +100,7 @@ def parse_labels(
 def _annotation(
     words: list[str], size: tuple[int, int], classes: Collection[int], keypoints: tuple[int, int] | None
 ) -> dict[str, Any]:
+    """One line of a label file: a box, a box with keypoints, or a polygon."""
     try:
         label, *numbers = (float(word.rstrip(",").replace(",", ".")) for word in words)
     except ValueError:
@@ -132,4 +136,5 @@ def _pixels(numbers: list[float], size: tuple[int, int]) -> list[float]:
 
 def _keypoint(point: list[float], size: tuple[int, int]) -> list[float]:
     """COCO's x, y and visibility. Where there is none, a negative place means that it was not marked."""
-    return [*_pixels(point[:2], size), point[2] if len(point) == 3 else 2.0 * (min(point) >= 0)]
+    implied = 2.0 if min(point) >= 0 else 0.0
+    return [*_pixels(point[:2], size), point[2] if len(point) == 3 else implied]

@@ -16,7 +16,7 @@ from streamkit.errors import ConfigError
 from streamkit.sources.base import reading
 from streamkit.sources.files.fetch import open_file
 from streamkit.sources.files.listing import File, where
-from streamkit.sources.files.names import extension
+from streamkit.sources.files.names import base_name, extension
 from streamkit.sources.files.text import decode_text
 from streamkit.sources.limits import HELD_IN_MEMORY, check_growth
 from streamkit.stores import Store
@@ -48,7 +48,7 @@ _UNPACKERS: dict[str, Callable[..., Any]] = {"gz": gzip.open, "bz2": bz2.open, "
 
 @dataclass(frozen=True)
 class Document:
-    """It is read when it is first needed. `name` is its place in the source."""
+    """A file that may list or describe samples, read when first needed. `name` is its place in the source."""
 
     store: Store
     file: File
@@ -108,7 +108,7 @@ class Document:
 
     @property
     def text(self) -> str:
-        """With plain newlines, and without the marks that DOS left at the end of a file."""
+        """Its text, with plain newlines, and without the marks that DOS left at the end of a file."""
         if self.data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
             raise ConfigError(f"{self.url} is a workbook, not text. Save it as 'CSV UTF-8'.")
         try:
@@ -122,4 +122,4 @@ class Document:
         start = self.start(4 * MB)
         text = start.decode(json.detect_encoding(start), "replace").replace("\\", "/")
         found = {*_WORD_BREAKS.split(text), *_CELL_BREAKS.split(text)}
-        return {word.strip().rpartition("/")[2] for word in found} - {""}
+        return {base_name(word.strip()) for word in found} - {""}

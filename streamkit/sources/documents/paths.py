@@ -9,7 +9,7 @@ from functools import lru_cache
 from itertools import permutations
 from typing import NamedTuple
 
-from streamkit.sources.files.names import SPLIT_NAMES, extension, loosely, split_in
+from streamkit.sources.files.names import SPLIT_NAMES, base_name, extension, normalized, split_kind
 
 Parts = tuple[str, ...]
 
@@ -21,15 +21,14 @@ _MOST_RIVALS = 64
 
 
 def _parts(path: str) -> Parts:
-    """In lower case, and however its accents and slashes were typed."""
+    """A path's folders and name in lower case, the same however its accents and slashes were typed."""
     path = posixpath.normpath(unicodedata.normalize("NFKC", path.strip().replace("\\", "/")).casefold())
     return tuple(part for part in path.split("/") if part not in ("", "."))
 
 
 @lru_cache(4096)
 def _split_kind(*parts: str) -> str:
-    """The last split that a path mentions, the same for `val` and `valid`."""
-    return split_in("/".join(parts))[:3]
+    return split_kind("/".join(parts))
 
 
 class WrittenPath(NamedTuple):
@@ -68,7 +67,10 @@ class Match(NamedTuple):
 
 
 class FileFinder:
-    """Paths may be from another machine, so a file is known by its name and as many folders as agree."""
+    """Finds the files that written paths mean.
+
+    Paths may be from another machine, so a file is known by its name and as many folders as agree.
+    """
 
     def __init__(self, names: Sequence[str], place: str) -> None:
         self.names, self.place = names, place
@@ -81,12 +83,13 @@ class FileFinder:
             stem = base.rpartition(".")[0]
             # A cell such as `train` has the stem of a table only by chance.
             if extension(base) and stem not in SPLIT_NAMES:
-                self._by_stem.setdefault(loosely(stem), []).append(number)
+                self._by_stem.setdefault(normalized(stem), []).append(number)
         self._splits = set(map(_split_kind, {name.rpartition("/")[0] for name in names}))
 
     def named(self, path: str, bare: bool) -> list[int]:
+        """The files with this path's name; with `bare`, failing that, those with it as their stem."""
         name = "".join(_parts(path)[-1:])
-        return self._by_name.get(name) or (self._by_stem.get(loosely(name), []) if bare else [])
+        return self._by_name.get(name) or (self._by_stem.get(normalized(name), []) if bare else [])
 
     def knows(self, path: str, bare: bool = False) -> bool:
         """Whether any file has this name; with `bare`, also if an extension must be added."""
@@ -125,9 +128,9 @@ class FileFinder:
                     ending[:1] == _TOP,
                     shared,
                     _affinity(own, document),
-                    path.replace("\\", "/").rpartition("/")[2] in name,
+                    base_name(path.replace("\\", "/")) in name,
                     number,
-                    _TOP * bool(_ABSOLUTE.match(path)) + folders,
+                    _TOP + folders if _ABSOLUTE.match(path) else folders,
                     "" if split in (_split_kind(document), _split_kind(*folders)) else split,
                 )
             )
@@ -141,7 +144,7 @@ class FileFinder:
         """Each path's file, or what is wrong. A missing file is not replaced by one that has its name."""
         found = {written: self._match(written) for written in dict.fromkeys(paths)}
         matches = {written: match for written, match in found.items() if isinstance(match, Match)}
-        for check in (self._strays, _contested):
+        for check in (self._misplaced, _contested):
             for written, reason in list(check(matches)):
                 other = self.names[matches.pop(written).number]
                 found[written] = (
@@ -150,13 +153,14 @@ class FileFinder:
                 )
         return {path: match if isinstance(match, str) else match.number for path, match in found.items()}
 
-    def _strays(self, matches: Mapping[WrittenPath, Match]) -> Iterator[tuple[WrittenPath, str]]:
+    def _misplaced(self, matches: Mapping[WrittenPath, Match]) -> Iterator[tuple[WrittenPath, str]]:
         """The paths whose file does not lie where their document says that it would."""
         # Where these written folders are in the source is known, and so is the place of all below them.
         anchors = {(w.document, match.foreign) for w, match in matches.items() if match.exact or match.shared}
         for written, match in matches.items():
             foreign, split = match.foreign, _split_kind(written.document)
-            above = (foreign[:n] for n in range(foreign[:1] == _TOP, len(foreign)))
+            shortest = 1 if foreign[:1] == _TOP else 0
+            above = (foreign[:n] for n in range(shortest, len(foreign)))
             if match.exact:
                 continue
             if any((written.document, folders) in anchors for folders in above):
@@ -184,6 +188,9 @@ def _contested(matches: Mapping[WrittenPath, Match]) -> Iterator[tuple[WrittenPa
 
 @lru_cache(4096)
 def _affinity(folders: Parts, document: str) -> tuple[bool, int]:
-    """`instances_val.json` lists `val2017/1.jpg` as `1.jpg`, and `rome.csv` does so for `rome/1.jpg`."""
+    """Whether `folders` name the document's split, and how many of them its name mentions.
+
+    `instances_val.json` lists `val2017/1.jpg` as `1.jpg`, and `rome.csv` does so for `rome/1.jpg`.
+    """
     split, words = _split_kind(document), set(re.split(r"[\W_]+", document.casefold())) - set(SPLIT_NAMES)
     return bool(split) and split in map(_split_kind, folders), len(words.intersection(folders))

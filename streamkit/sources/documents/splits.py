@@ -7,7 +7,7 @@ from difflib import get_close_matches
 
 from streamkit.errors import ConfigError
 from streamkit.quoting import flag
-from streamkit.sources.files.names import SPLIT_NAMES, split_in
+from streamkit.sources.files.names import SPLIT_NAMES, split_in, split_kind
 from streamkit.sources.question import Question
 
 FOLDER_NAME = re.compile(r"\w[\w.-]{0,63}")
@@ -56,15 +56,15 @@ def _differences(names: Sequence[str]) -> tuple[str, list[str], str]:
 
 
 def check_split_column(moves: Collection[tuple[str, str]], place: str) -> None:
-    """`moves` pairs the split of a file's name with each that its rows have. A column may only divide one."""
-    kinds = {(split_in(own)[:3], split_in(given)[:3]): (own, given) for own, given in sorted(moves)}
+    """Raise if a `split` column moves rows into another file's split. It may only divide a file's own.
+
+    `moves` pairs the split of a file's name with each split that its rows have.
+    """
+    kinds = {(split_kind(own), split_kind(given)): (own, given) for own, given in sorted(moves)}
     named = {own for own, _ in kinds}
     for (own, given), names in kinds.items():
-        if (
-            own
-            and given not in ("", own)
-            and (given in named or (given == "tra" and (own, own) not in kinds))
-        ):
+        all_go_to_training = given == "train" and (own, own) not in kinds
+        if own and given not in ("", own) and (given in named or all_go_to_training):
             raise ConfigError(
                 f"In {place}, a file of the split {names[0]} has rows whose `split` is {names[1]}. To go by "
                 "the files' names, rename that column; to go by the column, rename the files."
@@ -72,7 +72,7 @@ def check_split_column(moves: Collection[tuple[str, str]], place: str) -> None:
 
 
 def check_split_names(names: Iterable[str], place: str) -> None:
-    """A name that is one slip away from a usual one would take samples out of that split."""
+    """Raise if a name looks like a typo for a usual split, since it would take samples out of that split."""
     for name in names:
         as_long = [usual for usual in SPLIT_NAMES if abs(len(usual) - len(name)) <= 1]
         meant = get_close_matches(name.lower(), as_long, 1, 0.66 if len(name) < 6 else 0.8)

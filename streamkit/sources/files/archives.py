@@ -22,9 +22,9 @@ from streamkit.sources.limits import LARGEST_SAMPLE, TooLarge, check_growth
 from streamkit.stores import Store
 from streamkit.units import KB, MB, format_size
 
-_STREAMS: dict[str, Callable[[IO[bytes]], Any]] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
+_DECOMPRESSORS: dict[str, Callable[[IO[bytes]], Any]] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, struct.error, EOFError, OSError)
-_CURSORS = 8
+_MOST_OPEN_STREAMS = 8
 _GAP, _LONGEST_READ = 256 * KB, 64 * MB
 
 
@@ -35,17 +35,18 @@ class _StreamPosition(NamedTuple):
     at: int
 
 
-def _stream_of(archive: str) -> Callable[[IO[bytes]], Any] | None:
-    return next((opener for end, opener in _STREAMS.items() if archive.lower().endswith(end)), None)
+def _decompressor(archive: str) -> Callable[[IO[bytes]], Any] | None:
+    return next((opener for end, opener in _DECOMPRESSORS.items() if archive.lower().endswith(end)), None)
 
 
 def is_compressed(archive: str) -> bool:
     """Whether this archive can only be read from its start."""
-    return _stream_of(archive) is not None
+    return _decompressor(archive) is not None
 
 
 @contextmanager
 def _reading(url: str) -> Iterator[None]:
+    """Turns the errors of zip, tar and their codecs into ours, which name the archive."""
     try:
         yield
     except StreamkitError:
@@ -104,7 +105,8 @@ def _zip_members(file: IO[bytes], archive: File) -> Iterator[tuple[str, int, Mem
 
 
 def _tar_members(file: IO[bytes], archive: File) -> Iterator[tuple[str, int, Member]]:
-    stream = (_stream_of(archive.name) or (lambda plain: plain))(file)
+    decompress = _decompressor(archive.name)
+    stream = decompress(file) if decompress else file
     places: dict[str, Member] = {}
     with tarfile.open(fileobj=stream, mode="r:") as opened:
         while info := opened.next():
@@ -145,10 +147,12 @@ def read_members(store: Store, files: Sequence[File]) -> Iterator[tuple[File, by
             yield from _read_run(store, run)
             run = []
         run.append((member, file))
-    yield from _read_run(store, run) if run else ()
+    if run:
+        yield from _read_run(store, run)
 
 
 def _read_run(store: Store, run: list[tuple[Member, File]]) -> Iterator[tuple[File, bytes | SampleError]]:
+    """The content of members that lie close together, from one read."""
     first, end = run[0][0], max(member.end for member, _ in run)
     if is_compressed(first.archive):
         data = _read_stream(store, first, end)
@@ -163,6 +167,7 @@ def _read_run(store: Store, run: list[tuple[Member, File]]) -> Iterator[tuple[Fi
 
 
 def _unzip(stored: bytes, member: Member, size: int) -> bytes:
+    """A zip member's content, from its local header and the compressed bytes after it."""
     # Not `ZipFile.read`, for which each worker would hold the whole directory: 500MB for a million members.
     info = zipfile.ZipInfo()
     start = 30 + sum(struct.unpack_from("<HH", stored, 26))  # the local header, its name and its extras
@@ -173,15 +178,17 @@ def _unzip(stored: bytes, member: Member, size: int) -> bytes:
 
 
 def _read_stream(store: Store, member: Member, end: int) -> bytes:
+    """The bytes from `member` up to `end` in a compressed archive, from the nearest open stream before it."""
     # A sample's files may lie in several stretches (`A/`, then `B/`), and each keeps its own stream.
     streams = open_files(store)
     places = [place for place in streams if isinstance(place, _StreamPosition)]
-    if behind := [place for place in places if place.archive == member.archive and place.at <= member.start]:
+    behind = [place for place in places if place.archive == member.archive and place.at <= member.start]
+    if behind:
         stream = streams.pop(max(behind))
     else:
-        if len(places) >= _CURSORS:
+        if len(places) >= _MOST_OPEN_STREAMS:
             streams.pop(places[0]).close()
-        opener = _stream_of(member.archive)
+        opener = _decompressor(member.archive)
         assert opener is not None
         stream = opener(store.open(member.archive, member.archive_size))
     with _reading(store.url_of(member.archive)):

@@ -18,6 +18,7 @@ _FILES_AT_ONCE = 4096
 
 
 def _read_loose(store: Store, file: File) -> bytes | SampleError:
+    """The content of a file that is in no archive, or why it cannot be read."""
     if file.size >= LARGEST_SAMPLE:
         return SampleError(f"{store.url_of(file.name)} is over a sample's limit of 4GB. Cut it into pieces.")
     try:
@@ -79,7 +80,9 @@ class FetchedSpan(io.BytesIO):
         self._start = start
 
     def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
-        return self._start + super().seek(offset - self._start * (whence == io.SEEK_SET), whence)
+        if whence == io.SEEK_SET:
+            offset -= self._start
+        return self._start + super().seek(offset, whence)
 
     def tell(self) -> int:
         return self._start + super().tell()

@@ -43,7 +43,8 @@ class ListedSource(FileSource):
         self.reads = sum(len(sample.files) for sample in self._samples)
         self.follow_archives(self._firsts)
         for column in self.optional:
-            if count := sum(sample.fields.get(column, False) is None for sample in self._samples):
+            count = sum(sample.fields.get(column, False) is None for sample in self._samples)
+            if count:
                 self.notes.append(f"{count:,} sample(s) have no {column} file, and hold None there.")
         unlisted = [n for n, name in enumerate(self.listing) if n not in self.used and name not in documents]
         self.listing.leave_out(unlisted, "that are not listed")

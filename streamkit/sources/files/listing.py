@@ -12,7 +12,15 @@ from urllib.parse import unquote
 from streamkit.errors import ConfigError, NotFoundError
 from streamkit.mds.index import CATALOG_NAME, INDEX_NAME
 from streamkit.progress import passing_bar
-from streamkit.sources.files.names import SPLIT_NAMES, extension, is_junk, is_paperwork, text_hash
+from streamkit.sources.files.names import (
+    SPLIT_NAMES,
+    base_name,
+    extension,
+    folder_of,
+    is_documentation,
+    is_junk,
+    text_hash,
+)
 from streamkit.stores import Entry, Location, Options, Store, open_store
 from streamkit.stores.backends.local import LocalStore
 
@@ -111,6 +119,7 @@ class Listing(Sequence[str]):
             )
 
     def leave_out(self, numbers: Sequence[int], which: str) -> None:
+        """Note that these files are in no sample. `which` describes them to the user."""
         self.unused.extend(numbers)
         if numbers:
             self.left_out.append(
@@ -121,6 +130,10 @@ class Listing(Sequence[str]):
         """The files whose names may have this regular expression. Far quicker than looking at each."""
         numbers = (bisect_right(self._ends, match.start()) - 1 for match in re.finditer(part, self._names))
         return (number for number, _ in groupby(numbers))
+
+    def has(self, part: bytes) -> bool:
+        """Whether `search` finds any file."""
+        return re.search(part, self._names) is not None
 
     def with_extension(self, *kinds: str) -> list[int]:
         """The files with these extensions, in the order of their names."""
@@ -197,8 +210,8 @@ def scan(
                     "one there."
                 )
             listing.add(entry.name, entry.size, entry.version)
-            if ".mds" in entry.name and _SHARD.fullmatch(base := entry.name.rpartition("/")[2]):
-                sharded.add(entry.name.removesuffix(base))
+            if ".mds" in entry.name and _SHARD.fullmatch(base_name(entry.name)):
+                sharded.add(folder_of(entry.name))
     if not len(listing):
         raise NotFoundError(f"There are no files in {listing.url}. Check the path.")
     listing.note_junk()
@@ -206,15 +219,16 @@ def scan(
 
 
 def _without_datasets(listing: Listing, folders: set[str]) -> Listing:
-    """Earlier uploads into the source's own subfolders are not data, unless they are all that there is."""
+    """The listing without earlier uploads into its own subfolders, unless they are all that there is."""
     if any(folder.rstrip("/") in ("", *SPLIT_NAMES) for folder in folders):  # the source is itself one
         return listing
     rest = Listing(listing.store, listing.url)
+    rest.junk, rest.unchosen = listing.junk, listing.unchosen
     for number, name in enumerate(listing):
-        folder, slash, base = name.rpartition("/")
+        base = base_name(name)
         is_ours = base in (INDEX_NAME, REPORT_NAME) or _SHARD.fullmatch(base) or CATALOG_NAME.fullmatch(base)
-        if not (folder + slash in folders and is_ours):
+        if not (is_ours and folder_of(name) in folders):
             rest.add_file(listing.file(number))
     count, places = len(listing) - len(rest), ", ".join(sorted(folders)[:3])
     rest.left_out = [*listing.left_out, f"Left out the dataset(s) in {places}: {count:,} file(s) in all."]
-    return listing if all(map(is_paperwork, rest)) else rest
+    return listing if all(map(is_documentation, rest)) else rest

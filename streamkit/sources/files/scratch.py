@@ -16,8 +16,10 @@ class ScratchFile:
         self._end = 0
 
     def save(self, value: Any) -> int:
+        """Add a value to the file. Returns the offset that `load` takes."""
+        start = self._end
         try:
-            self._file.seek(start := self._end)
+            self._file.seek(start)
             pickle.dump(value, self._file, pickle.HIGHEST_PROTOCOL)
             self._file.flush()
         except OSError as error:

@@ -55,6 +55,7 @@ class FileReader:
     encoding: str | None = None
 
     def fetch(self, samples: Sequence[FileSample]) -> Iterator[Contents]:
+        """The bytes of each sample's files, or the error of the first that cannot be read."""
         wanted = [file for sample in samples if sample.contents is None for file in sample.files.values()]
         fetched = read_files(self.store, wanted)
         for sample in samples:
@@ -69,13 +70,16 @@ class FileReader:
                 yield error
 
     def build(self, sample: FileSample, contents: list[bytes]) -> Any:
+        """The finished sample, from its files' bytes."""
         lists: dict[str, list[Any]] = {}
         pairs = zip(sample.files.items(), contents, strict=True)
         fields = {column: self._decode(column, file, data) for (column, file), data in pairs}
         for column in [column for column in fields if column.endswith("]")]:  # the files that one cell lists
-            if isinstance(sample.fields.get(name := column.rpartition("[")[0]), list):
+            name = column.rpartition("[")[0]
+            if isinstance(sample.fields.get(name), list):
                 lists.setdefault(name, []).append(fields.pop(column))
-        if self.spread and isinstance(only := next(iter(fields.values())), Mapping) and only:
+        only = next(iter(fields.values())) if self.spread else None
+        if isinstance(only, Mapping) and only:
             fields = dict(only)
         if sample.label is not None:
             fields["label_" if "label" in fields else "label"] = self.classes[sample.label]
@@ -112,7 +116,8 @@ class FileSource(Source):
         """`columns` are those that hold files."""
         self.listing, self.store, self.reader = request.listing, request.listing.store, reader
         self.optional, reader.encoding = request.optional, request.encoding
-        if unknown := [column for column in request.optional if column not in columns]:
+        unknown = [column for column in request.optional if column not in columns]
+        if unknown:
             raise ConfigError(
                 f"--optional {unknown[0]} is not a column of files in {self.listing.url}. Those are: "
                 f"{', '.join(columns) or 'none'}."
@@ -162,6 +167,7 @@ class FileSource(Source):
 
 
 def _text_columns(samples: Iterable[FileSample], encoding: str | None) -> list[str]:
+    """The columns of an unknown extension whose files are text in all of these samples."""
     textual: dict[str, bool] = {}
     for sample in samples:
         if isinstance(sample.contents, list):

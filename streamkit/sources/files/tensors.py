@@ -16,6 +16,7 @@ _forms: dict[tuple[bytes, bytes, int], tuple[Any, tuple[int, ...]]] = {}
 
 
 def load_tensors(file: Any, **options: Any) -> Any:
+    """`torch.load` of tensors and plain values only. Raises ValueError for anything else."""
     import torch
 
     try:
@@ -35,7 +36,9 @@ def _records(data: bytes) -> dict[bytes, memoryview]:
     records, view = {}, memoryview(data)
     try:
         mark, count, _, at = _END.unpack_from(data, len(data) - _END.size)
-        for _ in range(count if mark == b"PK\x05\x06" and count < 12 else 0):
+        if mark != b"PK\x05\x06" or count >= 12:
+            return {}
+        for _ in range(count):
             method, _, size, name_size, extra, comment, header = _ENTRY.unpack_from(data, at)
             start = header + 30 + sum(struct.unpack_from("<HH", data, header + 26))
             if method or start + size > len(data) or not data.startswith(b"PK\x03\x04", header):
@@ -58,7 +61,8 @@ def decode_tensors(data: bytes) -> Any:
         return load_tensors(io.BytesIO(data))
     (storage,) = storages
     form = (bytes(records[b"data.pkl"]), bytes(records.get(b"byteorder", b"")), len(storage))
-    if known := _forms.get(form):
+    known = _forms.get(form)
+    if known:
         return torch.frombuffer(storage, dtype=known[0]).view(known[1])
     value = load_tensors(io.BytesIO(data))
     if _is_plain(value, len(storage)) and form[1] != b"big" and len(_forms) < _MOST_FORMS:

@@ -8,7 +8,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a\x1c-\x1f]")
 
 
 def decode_text(data: bytes, encoding: str | None = None) -> str:
-    """UTF-8, UTF-16 or UTF-32 unless an `encoding` is given, with plain newlines. Raises ValueError."""
+    """The text in UTF-8, UTF-16, UTF-32 or the given `encoding`, with plain newlines. Raises ValueError."""
     if data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
         encoding = None  # the file names its own
     try:
@@ -22,7 +22,7 @@ def decode_text(data: bytes, encoding: str | None = None) -> str:
 
 
 def is_text(data: bytes, encoding: str | None) -> bool:
-    """For a file of an unknown kind, in which zeros among the first bytes are more likely numbers."""
+    """Whether a file of an unknown kind holds text. Zeros among its first bytes are more likely numbers."""
     try:
         return b"\0" not in data[:2] and not _CONTROL.search(decode_text(data, encoding))
     except ValueError:

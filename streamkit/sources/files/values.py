@@ -38,7 +38,7 @@ _MEDIA = re.compile(
 
 
 def is_media(name: str) -> bool:
-    """For a file's name or a pattern."""
+    """Whether a file's name, or a pattern, is that of one picture, recording, scan or model."""
     return _MEDIA.search(name) is not None
 
 

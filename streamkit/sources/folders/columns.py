@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
 from streamkit.quoting import flag
-from streamkit.sources.files.names import extension
+from streamkit.sources.files.names import base_name, extension
 
 _PICTURE = re.compile(r"(?i:im|imgs?|images?)")
 # Words that name a part of a sample, and so are not the name of a class.
@@ -17,8 +17,8 @@ ROLE = f"(?:{_PART.pattern}|{_PICTURE.pattern})"
 # Words that only suggest one: `annot`, `gtFine`, `labelIds`, `ground_truth`.
 _HINT = re.compile(rf"{_PART.pattern}|anns?|annot?s?|gts|segs|lbls?|trimaps?|colou?rs?|disparity|groundtruth")
 # Words for a part that are as likely to name a thing in a picture; and words for what such a part goes with.
-_THING = re.compile(r"(?i:masks?|targets?|image|label|noisy)")
-_THING_AMONG_MANY = re.compile(rf"{_THING.pattern}|(?i:images|source|caption|feature)")
+_PART_OR_CLASS = re.compile(r"(?i:masks?|targets?|image|label|noisy)")
+_PART_OR_CLASS_AMONG_MANY = re.compile(rf"{_PART_OR_CLASS.pattern}|(?i:images|source|caption|feature)")
 _SUBJECT = re.compile(
     r"(?i:(?:frame|photo|pic|picture|scan|slice|tile|patch|original|orig|volume)s?|raw|data|ct|mri|xray)"
 )
@@ -46,11 +46,8 @@ def name_columns(patterns: Collection[str], found: Mapping[str, set[str]] | None
         kinds = found[pattern] if found else {extension(pattern)}
         fewest = min((uses[word] for word in words[pattern] if uses[word] < len(patterns)), default=0)
         own = dict.fromkeys(word for word in words[pattern] if uses[word] == fewest)
-        kind = (
-            (min(kinds) or "data")
-            if len(kinds) == 1 and "*.{image}" not in pattern and "{image}" not in kinds
-            else "image"
-        )
+        has_one_extension = len(kinds) == 1 and "*.{image}" not in pattern and "{image}" not in kinds
+        kind = (min(kinds) or "data") if has_one_extension else "image"
         name = "_".join(own) or kind
         while name in columns or name == "key":
             name += f"_{kind}"
@@ -59,6 +56,7 @@ def name_columns(patterns: Collection[str], found: Mapping[str, set[str]] | None
 
 
 def is_role(word: str) -> bool:
+    """Whether a word names a part of a sample, as `mask` and `image` do."""
     return re.fullmatch(ROLE, word) is not None
 
 
@@ -73,11 +71,11 @@ def has_role(columns: Mapping[str, str]) -> bool:
     )
 
 
-def may_be_things(columns: Collection[str]) -> bool:
+def could_be_class_names(columns: Collection[str]) -> bool:
     """Whether these could name classes, though some sound like a part: `mask` beside `helmet`."""
     if {column.lower() for column in columns} == {"clean", "noisy"}:  # as every set for denoising has it
         return False
-    thing = (_THING if len(columns) == 2 else _THING_AMONG_MANY).fullmatch
+    thing = (_PART_OR_CLASS if len(columns) == 2 else _PART_OR_CLASS_AMONG_MANY).fullmatch
     words = [column.split("_") for column in columns]
     firm = [word for own in words for word in own if not thing(word)]
     if any(is_role(word) or part_hints(word) or _SUBJECT.fullmatch(word) for word in firm):
@@ -92,6 +90,7 @@ def part_hints(text: str) -> set[str]:
 
 
 def are_opposites(columns: Collection[str]) -> bool:
+    """Whether the names hold a pair such as `left` and `right`."""
     words = {word.lower() for name in columns for word in name.split("_")}
     return any(pair <= words for pair in _OPPOSITES)
 
@@ -114,10 +113,11 @@ def is_piece(name: str) -> bool:
 
 def is_counted_piece(name: str) -> bool:
     """As `is_piece`, and also for `part-7.h5` and `train-0003-of-0010.h5`."""
-    return is_piece(name) or _COUNTED_PIECE.search(name.rpartition("/")[2]) is not None
+    return is_piece(name) or _COUNTED_PIECE.search(base_name(name)) is not None
 
 
 def differ_in_words(patterns: Collection[str]) -> bool:
+    """Whether the patterns differ in more than their numbers."""
     return len({re.sub(r"\d+", "", pattern) for pattern in patterns}) > 1
 
 

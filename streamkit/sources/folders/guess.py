@@ -5,22 +5,17 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from streamkit.sources.files.names import extension, mark_splits, split_in
-from streamkit.sources.folders.columns import (
-    differ_in_words,
-    flags,
-    is_role,
-    one_column,
-)
+from streamkit.sources.files.names import extension, mark_splits, split_in, stem_of
+from streamkit.sources.folders.columns import differ_in_words, flags, is_role, one_column
 from streamkit.sources.folders.overlooked import (
     ask_about_merged_splits,
-    ask_about_parted_files,
+    ask_about_unpaired_parts,
     with_rare_partners,
 )
 from streamkit.sources.folders.partners import MOST_COLUMNS, Pairing, Verdict, find_partners
 from streamkit.sources.folders.patterns import MISSING, Layout, compile_pattern, group_files
 from streamkit.sources.folders.repeats import with_repeats_as_samples
-from streamkit.sources.folders.rules import WHOLE_NAME, split_name
+from streamkit.sources.folders.rules import WHOLE_NAME
 from streamkit.sources.folders.survey import CutName, Survey, nearly_all
 from streamkit.sources.question import Question
 
@@ -56,17 +51,18 @@ def guess_layout(
         pairing = None
     layout = with_rare_partners(pairing.survey if pairing else survey, pairing)
     layout = layout or (pairing.layout if pairing else single_files(survey))
-    if not rows and (fewer := with_repeats_as_samples(names, layout)):
+    fewer = None if rows else with_repeats_as_samples(names, layout)
+    if fewer:
         raise Question(
             f"In {place}, the files with one id come in like sets ({', '.join(layout.patterns)}).",
             {"For a sample per set": fewer.flags, "For one sample with them all": layout.flags},
         )
     if len(layout.patterns) == 1:
-        ask_about_parted_files(survey, layout)
+        ask_about_unpaired_parts(survey, layout)
     for split in layout.splits.values():
         if len(layout.patterns) > 1 and split.has_column.sum() == 1:  # it may name its parts in another way
             own = [names[number] for number in split.files[split.files != MISSING].tolist()]
-            ask_about_parted_files(Survey(own, place, in_shards), layout)
+            ask_about_unpaired_parts(Survey(own, place, in_shards), layout)
     ask_about_merged_splits(survey, layout)
     return layout
 
@@ -78,9 +74,10 @@ def _are_surely_parts(pairing: Pairing, rows: bool, look_like_parts: Callable[..
 
 
 def _ask_about_parts(survey: Survey, pairing: Pairing) -> None:
-    """Raises a `Question`, unless these are only views or copies of the pictures in class folders."""
+    """Ask whether paired files are parts of one sample, unless they are copies within class folders."""
     readings = {"For parts": pairing.layout.flags}
-    if fewer := with_repeats_as_samples(survey.names, pairing.layout):
+    fewer = with_repeats_as_samples(survey.names, pairing.layout)
+    if fewer:
         readings[f"For the parts {', '.join(fewer.patterns)}"] = fewer.flags
     with suppress(Question):
         alone = single_files(survey)
@@ -126,6 +123,7 @@ def single_files(survey: Survey) -> Layout:
 
 
 def _with_late_split(survey: Survey, pattern: str, cuts: list[CutName]) -> str:
+    """`pattern` with `{split}` after the class or the key, if that is where the names have their splits."""
     splits = [] if "{split}" in pattern else [split_in(cut.rest, survey.split_word) for cut in cuts]
     if len(set(splits) - {""}) < 2 or not nearly_all(sum(map(bool, splits)), len(cuts)):
         return pattern
@@ -137,6 +135,7 @@ def _with_late_split(survey: Survey, pattern: str, cuts: list[CutName]) -> str:
 
 
 def _has_classes(survey: Survey, pattern: str, cuts: list[CutName]) -> bool:
+    """Whether the top folders are classes. Raises a `Question` if they may be something else."""
     by_split: dict[str, Counter[str]] = defaultdict(Counter)
     for cut in cuts:
         by_split[cut.split][cut.rest.partition("/")[0] if "/" in cut.rest else ""] += 1
@@ -183,7 +182,7 @@ def _has_classes(survey: Survey, pattern: str, cuts: list[CutName]) -> bool:
 
 def _signs_of_samples(cuts: list[CutName]) -> int:
     """For folders that each hold one file: how many of two signs say that they are samples, not classes."""
-    pairs = [(cut.rest.partition("/")[0], split_name(cut.rest)[1]) for cut in cuts if "/" in cut.rest]
+    pairs = [(cut.rest.partition("/")[0], stem_of(cut.rest)) for cut in cuts if "/" in cut.rest]
     counted = not differ_in_words([folder for folder, _ in pairs])
     stems = {stem.replace(folder, "") for folder, stem in pairs}
     signs = (counted or len(pairs) > MOST_COLUMNS) + (len(stems) == 1)  # so many are more likely samples

@@ -25,7 +25,7 @@ class Traits(NamedTuple):
 
 
 def look_like_parts(listing: Listing, columns: Mapping[str, Sequence[int]]) -> bool:
-    """From the contents of each column's file in a few samples.
+    """Whether the contents of each column's file in a few samples show that they belong together.
 
     The parts of a sample have one size. Classes may too, but then every file has it, and all are alike.
     """

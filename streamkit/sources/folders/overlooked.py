@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import replace
 
-from streamkit.sources.files.names import extension, loosely
+from streamkit.sources.files.names import extension, normalized, stem_of
 from streamkit.sources.folders.columns import (
     differ_in_words,
     flags,
@@ -16,7 +16,7 @@ from streamkit.sources.folders.columns import (
 )
 from streamkit.sources.folders.partners import Pairing
 from streamkit.sources.folders.patterns import Layout, group_files
-from streamkit.sources.folders.rules import COMMON_RULES, LayoutRule, split_name
+from streamkit.sources.folders.rules import COMMON_RULES, LayoutRule
 from streamkit.sources.folders.survey import Survey, some_of
 from streamkit.sources.question import Question
 
@@ -24,6 +24,7 @@ _FEW = 3
 
 
 def ask_about_merged_splits(survey: Survey, layout: Layout) -> None:
+    """Raise a `Question` if the names have splits that the layout would join."""
     if survey.merges_splits(layout):
         examples = survey.split_examples
         raise Question(
@@ -33,17 +34,20 @@ def ask_about_merged_splits(survey: Survey, layout: Layout) -> None:
         )
 
 
-def ask_about_parted_files(survey: Survey, layout: Layout) -> None:
-    """Files named like masks or labels, whose ids other files have too, are no samples of their own.
+def ask_about_unpaired_parts(survey: Survey, layout: Layout) -> None:
+    """Raise a `Question` if files named like masks or labels share their ids with other files.
 
     This catches the layouts that no rule fits, since it asks nothing of where the files lie.
     """
     hints = {name: frozenset(part_hints(name.removeprefix(survey.wrapper))) for name in survey.sample}
     counts = Counter(hints.values())
+    if len(counts) < 2:
+        return
     by_id: dict[str, dict[frozenset[str], str]] = defaultdict(dict)
-    for name in sorted(hints) if len(counts) > 1 else ():
+    for name in sorted(hints):
         # A word between others may be a part's name too: `um_road_7` is the mask of `um_7`.
-        by_id[loosely(re.sub(r"(?<=[\W_])[A-Za-z]+[\W_]", "", _bare_id(name)))].setdefault(hints[name], name)
+        sample_id = normalized(re.sub(r"(?<=[\W_])[A-Za-z]+[\W_]", "", _bare_id(name)))
+        by_id[sample_id].setdefault(hints[name], name)
     classes = {key.partition("/")[0] for one in layout.splits.values() if one.labelled for key in one.keys}
     of_classes = {frozenset(part_hints(name)) for name in classes}
     # `water color/` is one class among several, where `masks/` would have as many files as the rest.
@@ -76,13 +80,16 @@ def _columns_like(*names: str) -> dict[str, str]:
 
 def _bare_id(name: str) -> str:
     """A file's stem without the words at either end that name a part."""
-    pieces = re.split(r"([\W_]+)", split_name(name)[1].removesuffix(".nii"))
+    pieces = re.split(r"([\W_]+)", stem_of(name).removesuffix(".nii"))
     kept = [n for n, word in enumerate(pieces) if n % 2 == 0 and not (is_role(word) or part_hints(word))]
     return "".join(pieces[kept[0] : kept[-1] + 1] if kept else pieces)
 
 
 def with_rare_partners(survey: Survey, pairing: Pairing | None) -> Layout | None:
-    """A few label files among many images mean that labels are missing, not that those few are strays."""
+    """The layout with one more column, which few samples have a file for. None if there is no such column.
+
+    A few label files among many images mean that labels are missing, not that those few are strays.
+    """
     left_out = (survey.names[number] for number in pairing.layout.unmatched) if pairing else survey.names
     cuts = survey.cut(some_of(left_out))
     rules = [pairing.rule] if pairing else COMMON_RULES

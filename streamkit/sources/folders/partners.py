@@ -11,10 +11,10 @@ from streamkit.sources.files.names import extension
 from streamkit.sources.folders.columns import (
     are_cameras,
     are_opposites,
+    could_be_class_names,
     deny_each_other,
     differ_in_words,
     has_role,
-    may_be_things,
     name_columns,
     part_hints,
 )
@@ -27,7 +27,7 @@ _MOST_UNNAMED_PARTS = 4
 #: Fewer samples than this can have the same ids by chance; twice as many, if only numbers tell columns apart.
 _ENOUGH_SAMPLES = 4
 #: How many names show whether one of the many uncommon rules is worth a closer look.
-_A_GLANCE = 200
+_NAMES_PREVIEWED = 200
 _EXAMPLES = 6
 _LAST_FOLDER = re.compile(r"[^/{}]+(?=/[^/]*$)")
 
@@ -93,6 +93,7 @@ class Pairing:
         return extra_columns <= 0 and (ours, -extra_columns) > (theirs, 0)
 
     def is_plausible(self, rows: bool) -> bool:
+        """Whether this pairing covers enough of the files, in enough whole samples, to be considered."""
         named = self.is_named and not self.rule.is_folder_per_sample
         parts_for_splits = any(map(part_hints, self.layout.splits))  # such as `ground_truth/`
         covers_the_source = self._matched >= 0.8 * self._total
@@ -134,11 +135,15 @@ class Pairing:
         return overlap >= 0.8 and len(self._folders) in (1, len(self.columns))
 
     def verdict(self, rows: bool) -> Verdict:
-        """Different kinds of file are parts, and so are those whose names say so. Others may be classes."""
+        """Why the ids agree.
+
+        Different kinds of file are parts, and so are those whose names say so. Others may be classes.
+        """
         if self._kinds > 1 and (self.rule.common or self._kinds == len(self.columns)):
             return Verdict.PARTS
         if not self.is_named:
-            if self._folder_per_column and (verdict := self._verdict_on_folders()):
+            verdict = self._verdict_on_folders() if self._folder_per_column else None
+            if verdict:
                 return verdict
             if not self.rule.common or self.as_classes:
                 many = not self.rule.common and len(self.columns) > _MOST_UNNAMED_PARTS
@@ -153,7 +158,7 @@ class Pairing:
     def may_be_classes(self) -> bool:
         """Whether these are folders of things, with one kind of file, that each number theirs."""
         named = all(name.partition("_")[0] in one.rpartition("/")[0] for name, one in self.columns.items())
-        if not (named and self._folder_per_column and may_be_things(self.columns) and self.samples):
+        if not (named and self._folder_per_column and could_be_class_names(self.columns) and self.samples):
             return False
         keys = (key for split in self.layout.splits.values() for key in split.keys)
         kinds = [{extension(self._names[number]) for number in own} for own in self.examples.values()]
@@ -168,6 +173,7 @@ class Pairing:
         return dict(zip(self.columns, files[:: len(files) // _EXAMPLES + 1].T.tolist(), strict=True))
 
     def _verdict_on_folders(self) -> Verdict | None:
+        """The verdict where each column has a folder of its own. None if the folders do not tell."""
         stems = [pattern.rpartition("/")[2].partition("{key}") for pattern in self.columns.values()]
         starts, ends = {start for start, _, _ in stems}, {end for _, _, end in stems}
         if self.complete < 0.8 * self._matched and not self._lacks_partners():
@@ -183,6 +189,7 @@ class Pairing:
         return Verdict.CHANCE if repeat_their_folders else Verdict.DOUBT
 
     def _is_too_small(self) -> bool:
+        """Whether there are so few samples that their ids could agree by chance."""
         if self._is_hinted or are_opposites(self.columns):
             return False
         if self.rule.is_folder_per_sample:
@@ -197,7 +204,7 @@ class Pairing:
         """The one pattern that takes the columns' names for classes, if they stand where a class would."""
         pattern, *others = {_with_label(pattern, name) for name, pattern in self.columns.items()}
         named_alike = any(map(part_hints, self._folders)) and not self._is_hinted
-        whole = named_alike or (others and (may_be_things(self.columns) or not self._is_hinted))
+        whole = named_alike or (others and (could_be_class_names(self.columns) or not self._is_hinted))
         if whole and self._folder_per_column and not are_opposites(self.columns):
             # A column's name spells neither `hot dog` nor `with_mask`.
             pattern, *others = {_LAST_FOLDER.sub("{label}", one) for one in self.columns.values()}
@@ -241,18 +248,15 @@ def _candidates(survey: Survey, rows: bool) -> Iterator[Candidate]:
     if survey.has_split_head:
         views.append(Survey(survey.names, survey.place, survey.in_shards, survey.sample, cut_splits=False))
     for view, rule in (*product([survey], COMMON_RULES), *product(views, OTHER_RULES)):
-        glance = tuple(view.patterns(rule) if rule.common else view.patterns(rule, _A_GLANCE))
-        if glance in seen or not 2 <= len(glance) <= MOST_COLUMNS:
+        preview = tuple(view.patterns(rule) if rule.common else view.patterns(rule, _NAMES_PREVIEWED))
+        if preview in seen or not 2 <= len(preview) <= MOST_COLUMNS:
             continue
-        seen.add(glance)
+        seen.add(preview)
         patterns = view.patterns(rule)
         columns = name_columns(patterns, patterns)
         keeps_splits = not survey.has_split_head or all("{split}" in pattern for pattern in patterns)
         of_cameras = are_cameras(columns) and len(set(map(extension, patterns))) == 1 and not rows
         # Names that differ only in a number count samples (`s1/`, `s2/`), unless they say otherwise.
-        if (
-            keeps_splits
-            and not of_cameras
-            and (differ_in_words(patterns) or (rule.common and len(patterns) == 2))
-        ):
+        are_columns = differ_in_words(patterns) or (rule.common and len(patterns) == 2)
+        if keeps_splits and not of_cameras and are_columns:
             yield view, rule, columns

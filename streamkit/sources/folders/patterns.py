@@ -16,9 +16,9 @@ from streamkit.sources.files.names import (
     bare_name,
     base_name,
     extension,
-    is_paperwork,
-    loosely,
+    is_documentation,
     natural,
+    normalized,
 )
 from streamkit.sources.files.values import IMAGES, is_media
 from streamkit.sources.folders.columns import flags, optional_flags
@@ -38,7 +38,10 @@ def _literal(text: str, last: bool) -> str:
 
 
 def compile_pattern(pattern: str, wrapper: str = "", keyless: bool = False) -> re.Pattern[str]:
-    """A pattern may leave out `wrapper`, a folder around everything. With `keyless` it may name one file."""
+    """The regular expression for a pattern.
+
+    A pattern may leave out `wrapper`, a folder around everything. With `keyless` it may name one file.
+    """
     pieces = _PIECE.split(pattern.replace("\\", "/").removeprefix("./"))
     if "{key}" not in pieces and not keyless:
         raise ConfigError(
@@ -100,12 +103,12 @@ class SplitFiles:
         return np.asarray(self.has_column & ~present[present.any(axis=1)].all(axis=0))
 
     def _join_loose_partners(self) -> None:
-        """`A_007` belongs with `B_7`, unless they are samples of their own. The first key is kept."""
+        """Join incomplete rows whose keys differ only in padding, as `007` and `7`, under the first."""
         keys, files, partial = self.keys, self.files, np.flatnonzero(~self.whole).tolist()
         columns = np.argmax(files[partial] != MISSING, axis=1).tolist()
         firsts: dict[str, int] = {}
         for _, key, row in sorted(zip(columns, (keys[row] for row in partial), partial, strict=True)):
-            first = firsts.setdefault(loosely(key), row)
+            first = firsts.setdefault(normalized(key), row)
             if first != row and not ((files[first] != MISSING) & (files[row] != MISSING)).any():
                 files[first], files[row] = np.maximum(files[first], files[row]), MISSING
 
@@ -156,15 +159,17 @@ def side_files(names: Sequence[str]) -> set[str]:
     (depth, usual, _), most = max(kinds.items(), key=lambda item: item[1] * (1 + is_media(f".{item[0][1]}")))
     rare = {kind for kind, count in kinds.items() if 2 * count <= most and kind[1] != usual}
     side = set()
-    suspects = names if rare else ()
-    for name in suspects:
+    documentation = set(filter(is_documentation, names))
+    if not rare:
+        return documentation
+    for name in names:
         level, _, is_numbered = kind = _kind_of(name)
         # A few with one name in numbered folders, as `7/notes.txt`, are parts that the others lack.
         is_odd = not is_numbered and kinds[kind] <= (1 if _DIGIT.search(name) else _FEW_FILES)
         if kind in rare and (level < depth or is_odd) and not is_media(name):
             side.add(name)
     stems = {bare_name(name) for name in names if name not in side} if side else ()
-    return {name for name in side if bare_name(name) not in stems} | set(filter(is_paperwork, names))
+    return {name for name in side if bare_name(name) not in stems} | documentation
 
 
 def _kind_of(name: str) -> tuple[int, str, bool]:
@@ -182,7 +187,8 @@ def group_files(
     tables: dict[tuple[str, bool], tuple[dict[str, int], array[int]]] = {}
     for number, name in enumerate(names):
         for column, matcher in matchers:  # noqa: B007
-            if match := matcher(name):
+            match = matcher(name)
+            if match:
                 break
         else:
             layout.unmatched.append(number)
@@ -222,7 +228,8 @@ def _matchers(
     # Where `{key}.png` and `{key}_mask.png` both fit, the one that says more wins.
     ordered = sorted(enumerate(patterns), key=lambda pair: -len(_PIECE.sub("", pair[1])))
     if all("{split}" in pattern and "/{label}/" in pattern for pattern in patterns):
-        ordered += [(n, flat) for n, pattern in ordered if "{label}" not in (flat := _without_label(pattern))]
+        flat = [(n, _without_label(pattern)) for n, pattern in ordered]
+        ordered += [(n, pattern) for n, pattern in flat if "{label}" not in pattern]
     matchers = [(n, compile_pattern(pattern, wrapper, keyless).fullmatch) for n, pattern in ordered]
     for placeholder in ("{split}", "{label}"):
         if len({placeholder in pattern for pattern in patterns}) > 1:

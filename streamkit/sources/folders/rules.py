@@ -8,7 +8,7 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from streamkit.sources.files.names import ANY_SPLIT, extension
+from streamkit.sources.files.names import ANY_SPLIT, extension, folder_of, stem_of
 from streamkit.sources.files.values import IMAGES
 from streamkit.sources.folders.columns import ROLE
 
@@ -53,24 +53,19 @@ class LayoutRule(NamedTuple):
 
     def pattern(self, name: str) -> str | None:
         """`name` with placeholders for its id; None if it has none in this place."""
-        folder, stem, kind = split_name(name)
-        start, middle = _mark(self.folders, folder), _mark(self.stem, stem)
+        start, middle = _mark(self.folders, folder_of(name)), _mark(self.stem, stem_of(name))
         if start is None or middle is None:
             return None
-        end = ".{image}" if kind in IMAGES and not self.by_format else f".{kind}" if kind else ""
+        kind = extension(name)
+        if kind in IMAGES and not self.by_format:
+            kind = "{image}"
+        end = f".{kind}" if kind else ""
         pattern = (start + middle + end).replace("{folder}/{key}", "{key}")
         return pattern if "{key}" in pattern else pattern.replace("{folder}", "{key}")
 
     @property
     def is_folder_per_sample(self) -> bool:
         return self.folders == _OWN_FOLDER
-
-
-def split_name(name: str) -> tuple[str, str, str]:
-    """A name's folder (with its slash), stem and extension."""
-    folder, slash, base = name.rpartition("/")
-    kind = extension(base)
-    return folder + slash, base.rpartition(".")[0] if kind else base, kind
 
 
 @lru_cache(4096)

@@ -21,6 +21,7 @@ from streamkit.sources.request import SourceRequest
 
 
 def open_folder(request: SourceRequest) -> Source:
+    """The source whose samples are whole files, by the user's patterns or the guessed layout."""
     layout, is_guess = request.layout, request.rows is None and not request.columns
     is_raw = isinstance(layout, Layout) and layout.patterns.keys() <= set(request.raw)
     if is_guess and not is_raw:
@@ -44,7 +45,7 @@ class FolderSource(FileSource):
         self._keys: list[str] = []
         self._unlabelled: list[range] = []
         self._files = self._gather(layout)
-        self._refuse_misfits(layout)
+        self._check_patterns(layout)
         sizes = np.append(np.frombuffer(listing.sizes, np.int64), 0)[self._files]  # MISSING finds the 0
         self.weights, self.reads = sizes.sum(axis=1) + 64.0, int((self._files != MISSING).sum())
         self.follow_archives(self._files.max(axis=1))
@@ -68,12 +69,15 @@ class FolderSource(FileSource):
             span = range(len(self._keys), len(self._keys) + len(rows))
             self.splits[name] = np.arange(span.start, span.stop)
             self.broken[name] = [self._skip(name, split, row, required) for row in lacking]
-            self._unlabelled += [] if split.labelled else [span]
+            if not split.labelled:
+                self._unlabelled.append(span)
             self._keys += [split.keys[row] for row in rows]
             tables.append(split.files[rows])
-        if skips := next(filter(None, self.broken.values()), None):
+        skips = next(filter(None, self.broken.values()), None)
+        if skips:
             offer = f" To keep such samples add {optional_flags(compress(layout.patterns, gaps))}."
-            if whole := dict(compress(layout.patterns.items(), ~gaps)):
+            whole = dict(compress(layout.patterns.items(), ~gaps))
+            if whole:
                 offer += f" To do without, add {flags(whole)}."
             skips[0] = Skip(skips[0].key, skips[0].reason + offer)
         return np.concatenate(tables)
@@ -98,7 +102,8 @@ class FolderSource(FileSource):
         reason = f"{wanted} is missing from {self.listing.url}, though {found} is there."
         return Skip(printable(key), printable(reason))
 
-    def _refuse_misfits(self, layout: Layout) -> None:
+    def _check_patterns(self, layout: Layout) -> None:
+        """Raise if two files fill one column of a sample, or if no file fills some column."""
         listing = self.listing
         if layout.clashes:
             first, second = sorted(listing[number] for number in layout.clashes[0])
@@ -110,7 +115,8 @@ class FolderSource(FileSource):
             # An append may bring only background photos, but files that fit nothing suggest a slip.
             excused = column in self.optional and len(self) and not layout.unmatched
             if (files == MISSING).all() and not excused:
-                if skips := next(filter(None, self.broken.values()), None):
+                skips = next(filter(None, self.broken.values()), None)
+                if skips:
                     reason = skips[0].reason
                     raise ConfigError(f"No sample has all of its files: {reason} Check the patterns.")
                 examples = listing.examples(layout.unmatched or range(len(listing)))
@@ -120,6 +126,7 @@ class FolderSource(FileSource):
                 )
 
     def _notes(self, layout: Layout) -> Iterator[str]:
+        """What an upload prints: the patterns, and the columns that some splits or samples lack."""
         yield from (flags({column: pattern}) for column, pattern in self._patterns.items())
         for name, split in layout.splits.items():
             for column, present in zip(self._patterns, split.has_column, strict=True):
@@ -128,7 +135,8 @@ class FolderSource(FileSource):
             if layout.labelled and not split.labelled:
                 yield f"The split {name} has no class folders, and so no label."
         for files, column in zip(self._files.T, self._patterns, strict=True):
-            if column in self.optional and (count := int((files == MISSING).sum())):
+            count = int((files == MISSING).sum())
+            if count and column in self.optional:
                 yield f"{count:,} sample(s) have no {column} file, and hold None there."
 
     def continue_from(self, base: Index) -> None:
@@ -138,7 +146,10 @@ class FolderSource(FileSource):
             self._take_folders_for_classes()
 
     def _take_folders_for_classes(self) -> None:
-        """One folder does not show that it is a class, but the dataset that it is added to does."""
+        """Label the samples by their folders.
+
+        One folder does not show that it is a class, but the dataset that it is added to does.
+        """
         ((column, pattern),) = self._patterns.items()
         head, _, tail = pattern.partition("{key}")
         outer, slash, folder = head.removesuffix("/").rpartition("/")
@@ -146,7 +157,8 @@ class FolderSource(FileSource):
             named = head.endswith("/") and "{" not in folder and not is_role(folder)
             if not named or self._divided:  # keys that splits were chosen by must stay as they are
                 move = "" if named else "Put them in a folder per class, and upload the folder above those. "
-                wanted = f"{outer}{slash}" if named else "{split}/" * ("{split}" in head)
+                split_folder = "{split}/" if "{split}" in head else ""
+                wanted = f"{outer}{slash}" if named else split_folder
                 raise ConfigError(
                     f"The dataset has classes, but the files in {self.listing.url} do not show theirs. "
                     f"{move}Add {flags({column: wanted + '{label}/{key}' + tail})}."

@@ -13,7 +13,8 @@ from streamkit.sources.files.names import (
     SPLIT_WORD,
     common_folder,
     extension,
-    is_paperwork,
+    folder_of,
+    is_documentation,
     mark_splits,
     natural,
     split_in,
@@ -70,7 +71,7 @@ class Survey:
             sample = some_of(names)
             side = side_files(sample)
         #: The folders around the samples and the side files too. Keys start below them.
-        self.outer = common_folder([name for name in sample if not is_paperwork(name)])
+        self.outer = common_folder([name for name in sample if not is_documentation(name)])
         self.sample = [name for name in sample if name not in side] or list(sample)
         #: How many of the names are known to be in no sample.
         self.side_count = len(sample) - len(self.sample)
@@ -93,7 +94,8 @@ class Survey:
     @cached_property
     def split_examples(self) -> list[str]:
         """If nearly every name has a split after its head, a name for each of several splits."""
-        worded = [(split, cut.name) for cut in self.cuts if (split := split_in(cut.rest, self.split_word))]
+        splits = ((split_in(cut.rest, self.split_word), cut.name) for cut in self.cuts)
+        worded = [(split, name) for split, name in splits if split]
         examples = sorted(dict(worded).values())
         return examples if len(examples) > 1 and nearly_all(len(worded), len(self.cuts)) else []
 
@@ -109,7 +111,9 @@ class Survey:
 
     def patterns(self, rule: LayoutRule, names: int = _ENOUGH_FOR_PATTERNS) -> dict[str, set[str]]:
         """The patterns that `rule` gives to more than a stray few names, each with its files' extensions."""
-        if (known := self._patterns.get((rule, names := min(names, len(self.cuts))))) is None:
+        names = min(names, len(self.cuts))
+        known = self._patterns.get((rule, names))
+        if known is None:
             files = self.by_pattern(self.cuts[:names], rule)
             most = max(map(len, files.values()), default=0)
             usual = [p for p, own in files.items() if len(own) * 20 > most and (len(own) > 1 or most <= 2)]
@@ -118,6 +122,7 @@ class Survey:
         return known
 
     def by_pattern(self, cuts: Iterable[CutName], rule: LayoutRule) -> dict[str, list[str]]:
+        """The names, grouped by the pattern that `rule` gives to each."""
         unmarked: dict[tuple[str, str | None], list[str]] = defaultdict(list)
         files: dict[str, list[str]] = defaultdict(list)
         for cut in cuts:
@@ -156,19 +161,19 @@ def _split_word(names: list[str]) -> re.Pattern[str]:
 def _split_head(names: list[str], wrapper: str, word: re.Pattern[str], in_shards: bool) -> str:
     """A regular expression for the start of each name up to its split's end; nothing if there is none."""
     head = ("" if in_shards else _split_folder(names, wrapper, word)) or _split_prefix(names, wrapper)
-    if not head and (words := list(SPLIT_WORD.finditer(wrapper))):
-        return _split_prefix(
-            names, wrapper[: wrapper.rfind("/", 0, words[-1].start()) + 1], only_leading=True
-        )
+    words = list(SPLIT_WORD.finditer(wrapper))
+    if words and not head:
+        return _split_prefix(names, folder_of(wrapper[: words[-1].start()]), only_leading=True)
     return head
 
 
 def _split_folder(names: list[str], wrapper: str, word: re.Pattern[str]) -> str:
-    """For a folder per split: `train/`, `seg_train/`, `train2017/`."""
+    """The `_split_head` where each split has a folder: `train/`, `seg_train/`, `train2017/`."""
     rests = (name.removeprefix(wrapper) for name in names)
     tops = Counter(rest.partition("/")[0] for rest in rests if "/" in rest)
     worded = [top for top in tops if split_in(top, word)]
-    if len(splits := {split_in(top, word) for top in worded}) < 2:
+    splits = {split_in(top, word) for top in worded}
+    if len(splits) < 2:
         return ""
     # If other folders hold many files, they are splits too, such as `unlabelled/` beside `train/`.
     others = not nearly_all(sum(tops[top] for top in worded), len(names))
@@ -184,7 +189,7 @@ def _split_folder(names: list[str], wrapper: str, word: re.Pattern[str]) -> str:
 
 
 def _split_prefix(names: list[str], wrapper: str, only_leading: bool = False) -> str:
-    """For `train_x_1.pt` or `imagenet-train-000/`. One split alone counts only at the very start."""
+    """The `_split_head` of `train_x_1.pt` or `imagenet-train-000/`. One split alone must be at the start."""
     words = list(filter(None, (SPLIT_WORD.search(name.removeprefix(wrapper)) for name in names)))
     leading = [word for word in words if not word.start() and word.string.startswith((*"/_.-",), word.end())]
     before, *others = {word.string[: word.start()] for word in words} or {"/"}

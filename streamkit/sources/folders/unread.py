@@ -53,7 +53,7 @@ _ROWS_OR_NOT = {"To make each row a sample": "--rows", "To keep each file whole"
 
 
 def refuse_by_name(request: SourceRequest) -> None:
-    """Known formats, unless they are parts of samples that have a picture or the like, or mere strays."""
+    """Raise for files in a known format of many samples, unless they are strays or go with pictures."""
     listing, layout = request.listing, request.layout
     patterns = layout.patterns if isinstance(layout, Layout) else {}
     if any(map(is_media, patterns.values())) and len(patterns) > 1:
@@ -65,7 +65,8 @@ def refuse_by_name(request: SourceRequest) -> None:
     if isinstance(layout, Layout):
         strays = {listing[number] for number in layout.unmatched}
         known = [name for name in known if name not in strays]
-    for name in markers or sorted(known):
+    if markers or known:
+        name = markers[0] if markers else min(known)
         form = _BY_NAME.search(name)
         whole = "--no-rows" if patterns else "--column data='{key}'"
         raise _refusal(listing, File(name, 0, 0), form and form.lastgroup, whole)
@@ -102,7 +103,8 @@ def check_whole_files(request: SourceRequest, source: FileSource, may_be_many: b
         for column, file in own.items():
             is_suspect = (is_lone and _may_be_a_piece(listing, file)) or alone or is_counted_piece(file.name)
             value = sample.get(column, sample)  # a file's dict is spread over the columns
-            if isinstance(value, bytes) and (form := _BY_START.match(value)):
+            form = _BY_START.match(value) if isinstance(value, bytes) else None
+            if form:
                 raise _refusal(listing, file, form.lastgroup)
             if is_suspect and _holds_many(value):
                 raise _refusal(listing, file)
@@ -115,7 +117,7 @@ def check_whole_files(request: SourceRequest, source: FileSource, may_be_many: b
 
 
 def _look_like_rows(shapes: Collection[tuple[int, ...]], alone: bool) -> bool:
-    """A first axis in common that is neither an image's channels nor the height of an image and a mask."""
+    """Whether arrays share a first axis that is neither an image's channels nor its and a mask's height."""
     firsts, seconds = {shape[:1] for shape in shapes}, {shape[1:2] for shape in shapes}
     return len(firsts) == 1 and firsts.pop() > (4,) and (len(seconds) > 1 or (alone and seconds != {()}))
 
@@ -160,7 +162,7 @@ def _refusal(listing: Listing, file: File, form: str | None = None, whole: str =
         f"Rename such files to end in .{form.lower()}, and each row becomes one"
         if form in ("Parquet", "Arrow")
         else '`upload` cannot take it apart, but `sk.convert` takes a generator that does: see "Formats that '
-        "are not read\" in the manual's layouts.md"
+        "are not read\" in the manual's sources.md"
     )
     return ConfigError(
         f"{where(listing.store, file)} {what} many samples. {remedy}. If each such file is one sample, "

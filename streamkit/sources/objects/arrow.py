@@ -52,10 +52,12 @@ class SpooledBatchReader(DatasetReader):
 
 
 def _columns(datasets: Mapping[str, Any]) -> list[Column]:
+    """The columns that the splits have in common. Raises if they differ."""
     columns: list[Column] = []
     for name, dataset in datasets.items():
         own = columns_of(dataset.features.arrow_schema)
-        if (form := getattr(dataset, "format", None)) and not form["output_all_columns"]:
+        form = getattr(dataset, "format", None)
+        if form and not form["output_all_columns"]:
             own = [column for column in own if column.name in form["columns"]]
         try:
             columns = common_columns(columns, own)
@@ -65,7 +67,7 @@ def _columns(datasets: Mapping[str, Any]) -> list[Column]:
 
 
 def dataset_source(request: SourceRequest, datasets: Mapping[str, Any]) -> ChunkedSource:
-    """Of a `Dataset` for each split."""
+    """The source for a `Dataset` for each split."""
     values = ArrowValues(_columns(datasets), ItemShapes(), request.raw)
     lists = sorted({path[0] for path, _ in array_columns(values.columns)})
     files = RowFiles(datasets)
@@ -77,9 +79,9 @@ def dataset_source(request: SourceRequest, datasets: Mapping[str, Any]) -> Chunk
         files.chunks[name] = [
             Chunk(name, first, rows, int(rows * size), version) for first, rows in stretches
         ]
-        for table in (
-            dataset.with_format(None).select_columns(lists).with_format("arrow").iter(step) if lists else ()
-        ):
+        if not lists:
+            continue
+        for table in dataset.with_format(None).select_columns(lists).with_format("arrow").iter(step):
             for batch in table.combine_chunks().to_batches():
                 survey(batch, values.columns, values.shapes)
     reader = DatasetReader({name: dataset.with_format("arrow") for name, dataset in datasets.items()}, values)
@@ -87,11 +89,12 @@ def dataset_source(request: SourceRequest, datasets: Mapping[str, Any]) -> Chunk
 
 
 def streamed_source(request: SourceRequest, datasets: Mapping[str, Any]) -> ChunkedSource:
-    """Of an `IterableDataset` for each split, whose features are known."""
+    """The source for an `IterableDataset` for each split, whose features are known."""
     return spooled_source(request, _columns(datasets), {name: _tables(d) for name, d in datasets.items()})
 
 
 def _tables(dataset: Any) -> Iterator[pa.Table]:
+    """A streaming dataset's rows, in small Arrow tables."""
     from datasets.features.features import require_decoding
 
     if dataset._ex_iterable.iter_arrow:
@@ -114,7 +117,10 @@ def spooled_source(
     tables: Mapping[str, Iterable[pa.Table]],
     divide: bool = False,
 ) -> ChunkedSource:
-    """Of each split's rows, which come once, in small tables. With `divide`, a column may name others."""
+    """The source for rows that come once, in small tables for each split, and wait in a scratch file.
+
+    With `divide`, a column may name other splits.
+    """
     values, scratch = ArrowValues(columns, ItemShapes(), request.raw), request.scratch()
     files, reader = RowFiles(tables), SpooledBatchReader(scratch, values)
     for name, own in tables.items():

@@ -10,7 +10,7 @@ _AS_DICTS = "Give its rows as dicts instead, as pandas' `to_dict('records')` and
 
 
 def open_frame(request: SourceRequest) -> Source | None:
-    """A table's `[i]` is a column, so it must never be read as a sequence."""
+    """The source for a table in memory, or None. It is no sequence, since its `[i]` is a column."""
     given, kind = request.source, type(request.source)
     has_columns = hasattr(kind, "columns") or hasattr(kind, "schema")  # a Series has a stream too
     if not (has_columns and hasattr(kind, "__arrow_c_stream__")):

@@ -9,7 +9,10 @@ from streamkit.sources.request import SourceRequest
 
 
 def open_hugging_face(request: SourceRequest) -> Source | None:
-    """None too where the user's own code shapes the rows, which are then items like any others."""
+    """The source for one of the library's objects, or None.
+
+    It is also None where the user's own code shapes the rows, which are then items like any others.
+    """
     library, given = sys.modules.get("datasets"), request.source
     if library is None or not hasattr(library, "IterableDatasetDict"):
         return None
@@ -28,8 +31,9 @@ def open_hugging_face(request: SourceRequest) -> Source | None:
                 "convert(splits['train'], dest, split='train')."
             )
         return None
-    if is_dict and (odd := [name for name in splits if not FOLDER_NAME.fullmatch(name)]):
-        raise ConfigError(f"The split {odd[0]!r} cannot be a folder's name. Use letters, digits and _.")
+    for name in splits:
+        if is_dict and not FOLDER_NAME.fullmatch(name):
+            raise ConfigError(f"The split {name!r} cannot be a folder's name. Use letters, digits and _.")
     from streamkit.sources.objects.arrow import dataset_source, streamed_source
 
     source = (dataset_source if stored else streamed_source)(request, splits)

@@ -27,19 +27,21 @@ _CHUNK_BYTES, _CHUNK_SAMPLES = 4 * MB, 16_384
 
 
 def drain(request: SourceRequest, items: Iterable[T], count: Callable[[T], int]) -> Iterator[T]:
-    """The items, each of which has `count` samples. A dry run stops after the first few."""
+    """The items, with a progress bar that counts their samples. A dry run stops after the first few."""
     seen = 0
     with Bar(desc="Reading", unit=" samples", delay=2, leave=False, disable=not request.progress) as bar:
         for item in items:
             yield item
             bar.update(count(item))
-            if request.dry_run and (seen := seen + count(item)) >= _DRY_RUN_SAMPLES:
+            seen += count(item)
+            if request.dry_run and seen >= _DRY_RUN_SAMPLES:
                 return
 
 
 def note_on_dry_run(request: SourceRequest, source: ChunkedSource) -> list[str]:
-    stopped = request.dry_run and len(source) >= _DRY_RUN_SAMPLES
-    return ["A dry run reads only the first samples, so the counts are not those of all."] * stopped
+    if request.dry_run and len(source) >= _DRY_RUN_SAMPLES:
+        return ["A dry run reads only the first samples, so the counts are not those of all."]
+    return []
 
 
 def _restore(encoding: str, kind: str, data: bytes) -> Any:
@@ -76,8 +78,9 @@ class _SamplePickler(pickle.Pickler):
 
 
 def _pickled(item: Any, number: int, transform: Callable[[Any], Any] | None) -> bytes | SampleError:
-    """At once, since a generator may fill the same array again for its next sample."""
-    pickler = _SamplePickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    """An item's sample as bytes. It is pickled at once, since a generator may fill the same array again."""
+    file = io.BytesIO()
+    pickler = _SamplePickler(file, pickle.HIGHEST_PROTOCOL)
     pickler.fast = True  # or the bytes would depend on which equal values are the same object
     try:
         pickler.dump(transform(item) if transform else item)
@@ -132,7 +135,8 @@ class IterableSource(ChunkedSource):
             chunks.append(Chunk("", first, len(held), size, version, scratch.save(held)))
 
         for number, item in enumerate(drain(request, request.source, lambda _: 1)):
-            held.append(data := _pickled(item, number, request.transform))
+            data = _pickled(item, number, request.transform)
+            held.append(data)
             if isinstance(data, SampleError) and not request.skip:
                 raise data
             size += len(data) if isinstance(data, bytes) else 0

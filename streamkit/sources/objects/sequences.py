@@ -19,6 +19,7 @@ from streamkit.sources.request import SourceRequest
 
 
 def open_objects(request: SourceRequest) -> Source:
+    """The source for a sequence or an iterable. Raises for anything that has no fixed order of samples."""
     items = request.source
     torch = sys.modules.get("torch")
     getter = getattr(type(items), "__getitem__", None)
@@ -48,7 +49,8 @@ class ObjectSource(Source):
         self._adds_key, self._first_key = True, 0
         self.description = f"a {type(items).__name__}"
         self.probes = 10_000 if self._in_memory else 32
-        if description := getattr(items, "data_description", None):
+        description = getattr(items, "data_description", None)
+        if description:
             meaning = description.processor.served_meaning(transform is not None)
             self.kinds, classes, is_sure = meaning.kinds, meaning.classes, bool(meaning.numbered)
         else:  # as torchvision's `ImageFolder` has them
@@ -68,6 +70,7 @@ class ObjectSource(Source):
         return sample
 
     def _made(self, index: int) -> Any:
+        """The sample that an item and the transform give, before a key is added."""
         if self._transform or type(self._items) not in (list, tuple):
             seed_generators(index)  # so that random transforms do not depend on the number of workers
         try:
@@ -90,7 +93,7 @@ class ObjectSource(Source):
         return str(self._first_key + index) if name is None else name
 
     def split_keys(self) -> Iterable[str]:
-        """A path counts by the fewest of its last parts that tell all apart, since its folders may change."""
+        """The keys, with paths cut to the fewest last parts that tell all apart: folders may change."""
         keys = list(super().split_keys())
         if not self._is_transformed or self._name(0) is None or not os.path.exists(keys[0]):
             return keys
@@ -102,7 +105,8 @@ class ObjectSource(Source):
         return ends
 
     def key_origin(self) -> KeyOrigin:
-        for index in range(len(self)) if self._in_memory else {0, len(self) // 2, len(self) - 1}:
+        tried = range(len(self)) if self._in_memory else {0, len(self) // 2, len(self) - 1}
+        for index in tried:
             with suppress(SampleError):
                 if own_key(self._made(index)) not in (None, self._name(index)):
                     return KeyOrigin.SAMPLE
@@ -134,7 +138,7 @@ def _appearance(item: Any, depth: int = 0) -> Any:
 
 @contextmanager
 def generators_kept() -> Iterator[None]:
-    """Reading objects seeds the global generators, which in the caller's own process must not show."""
+    """Restores the global random generators afterwards, since reading objects seeds them."""
     torch = sys.modules.get("torch")
     states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
     try:
@@ -147,7 +151,9 @@ def generators_kept() -> Iterator[None]:
 
 
 def seed_generators(index: int) -> None:
+    """Seed the global random generators of Python, numpy and torch."""
     random.seed(index)
     np.random.seed(index % 2**32)
-    if torch := sys.modules.get("torch"):
+    torch = sys.modules.get("torch")
+    if torch:
         torch.default_generator.manual_seed(index)

@@ -17,7 +17,7 @@ from streamkit.sources.files.names import (
     bare_name,
     base_name,
     extension,
-    is_paperwork,
+    is_documentation,
     mark_splits,
     natural,
     split_in,
@@ -26,7 +26,7 @@ from streamkit.sources.files.values import ARRAYS, HDF5, KNOWN, is_media
 from streamkit.sources.question import Question
 from streamkit.sources.request import MOST_DOCUMENTS, SourceRequest
 from streamkit.sources.tables.json_lines import json_source
-from streamkit.sources.tables.names import poured_together, splits_of
+from streamkit.sources.tables.names import note_on_mixed_files, splits_of
 from streamkit.sources.tables.parsing import Table, read_table
 from streamkit.sources.tables.path_columns import AS_TEXT, media_columns
 from streamkit.sources.tables.source import read_listed, table_source
@@ -44,7 +44,7 @@ _FEW_FILES = 3
 
 
 def open_tables(request: SourceRequest) -> Source | None:
-    """The tables that the user gave, or those that are nearly all that the source holds."""
+    """The source for the tables that the user gave, or that are nearly all that it holds. None otherwise."""
     if request.columns or (request.rows is False and not request.table):
         return None
     cuts_arrays = request.rows and not request.chosen and request.files(*ARRAYS, *HDF5)
@@ -53,7 +53,9 @@ def open_tables(request: SourceRequest) -> Source | None:
         return None
     stems = dict[str, str]()
     for name in (table.name for table in tables):
-        if (twin := stems.setdefault(stem := TABLE_NAME.sub("", name), name)) != name:
+        stem = TABLE_NAME.sub("", name)
+        twin = stems.setdefault(stem, name)
+        if twin != name:
             raise Question(
                 f"{twin} and {name} in {request.own_files.url} may hold the same rows. If not, rename one.",
                 {f"For {one}": flag("--table", f"*{one.removeprefix(stem)}") for one in (twin, name)},
@@ -68,11 +70,14 @@ def open_tables(request: SourceRequest) -> Source | None:
 
 
 def goes_along(name: str) -> bool:
-    return is_paperwork(name) or bool(_ACCOMPANYING.search(name) or CATALOG_NAME.fullmatch(base_name(name)))
+    """Whether a file is documentation or a tool's metadata, which comes with tables and holds no rows."""
+    return is_documentation(name) or bool(
+        _ACCOMPANYING.search(name) or CATALOG_NAME.fullmatch(base_name(name))
+    )
 
 
 def main_tables(request: SourceRequest) -> list[Document]:
-    """Those of the format that takes the most room, if they are the data."""
+    """The tables of the format that takes the most room, if they are the data."""
     listing = request.listing
     numbers = {n for n in listing.search(_ANY_TABLE) if TABLE_NAME.search(listing[n])}
     most = MOST_DOCUMENTS + len(numbers)
@@ -107,7 +112,8 @@ def main_tables(request: SourceRequest) -> list[Document]:
                 f"{listing.url} holds both {kinds[0].format} and {kinds[1].format} files.",
                 {f"For {one.format}": flag("--table", f"*.{extension(one.name)}") for one in kinds},
             )
-    if logs := list(listing.search(_TABLE_LOG)):
+    logs = list(listing.search(_TABLE_LOG))
+    if logs:
         raise ConfigError(
             f"{listing.url} is a Delta or Iceberg table, as {listing[logs[0]]} shows, so its files may hold "
             "rows that were deleted or replaced. Read it with its own library, and give `sk.convert` the "
@@ -121,6 +127,7 @@ def _size(documents: Sequence[Document]) -> int:
 
 
 def _are_the_data(tables: Sequence[Document], others: Sequence[File]) -> bool:
+    """Whether the tables hold the samples, and the `others` only go with them."""
     first, names = tables[0], [table.name for table in tables]
     outweigh = _size(tables) >= 2 * sum(file.size for file in others)
     are_notes = len(others) <= _FEW_FILES and {extension(file.name) for file in others} <= KNOWN - set(ARRAYS)
@@ -140,7 +147,10 @@ def _is_long(table: Document, others: Sequence[File]) -> bool:
 
 
 def _names_files(request: SourceRequest, tables: Sequence[Document]) -> bool:
-    """Whether the first rows do. Parquet and Arrow can hold their files, and so may name absent ones."""
+    """Whether the tables' first rows name files.
+
+    Parquet and Arrow can hold their files, and so may name absent ones.
+    """
     first = tables[0]
     if request.rows or len(tables) > MOST_DOCUMENTS:
         return False
@@ -158,7 +168,7 @@ def _names_files(request: SourceRequest, tables: Sequence[Document]) -> bool:
 
 
 def _check_stands_alone(request: SourceRequest, table: Table) -> None:
-    """A table that names none of the source's files must not be meant to."""
+    """Raise a `Question` if a table names none of the source's files, but seems meant to."""
     if request.rows:
         return
     url = table.document.url
@@ -197,7 +207,8 @@ def _streamed(request: SourceRequest, tables: Sequence[Document]) -> Source:
     used = set(names)
     rest = [n for n, name in enumerate(listing) if name not in used and not goes_along(name)]
     listing.leave_out(rest, "beside the rows")
-    listing.left_out += [] if request.chosen else poured_together(names, splits)
+    if not request.chosen:
+        listing.left_out += note_on_mixed_files(names, splits)
     return source
 
 

@@ -42,12 +42,13 @@ def _quoted_rows(text: str, separator: str) -> tuple[list[Row], dict[int, str]]:
     return rows, strays
 
 
-def _swallowing(text: str, rows: list[Row], separator: str, names_file: NamesFile) -> int | None:
+def _line_that_swallows_rows(text: str, rows: list[Row], separator: str, names_file: NamesFile) -> int | None:
     """The first line where two stray quotes happen to pair up around other rows."""
-    spanning = [(line, cells, n) for line, cells in rows if (n := sum(cell.count("\n") for cell in cells))]
+    spanning = [(line, cells) for line, cells in rows if "\n" in "".join(cells)]
     lines = text.split("\n") if spanning else []
-    for line, cells, more in spanning:
-        inner = [each.split(separator) for each in lines[line - 1 : line + more]]
+    for line, cells in spanning:
+        last_line = line + "".join(cells).count("\n")
+        inner = [each.split(separator) for each in lines[line - 1 : last_line]]
         # A number in running text can be a file's stem, so the lines must also be as wide as a row.
         whole = [row for row in inner if len(row) == len(cells)]
         for n, cell in enumerate(cells):
@@ -71,17 +72,17 @@ def _separator(text: str, names_file: NamesFile) -> str:
 
 def read_rows(text: str, url: str, names_file: NamesFile, literal: bool) -> tuple[list[Row], str, bool]:
     """The rows that are not empty, the separator, and whether quotes are text, as `literal` asks of a TSV."""
-    if stated := re.match(r'"?sep=(.).*', text):
+    stated = re.match(r'"?sep=(.).*', text)
+    if stated:
         text = text[stated.end() :]
     separator = stated[1] if stated else _separator(text[:_SAMPLE], names_file)
     for number, line in enumerate(text.split("\n"), 1):
         check_line(number, len(line))
     rows, strays = _quoted_rows(text, separator)
     check_columns(max((len(cells) for _, cells in rows), default=0))
-    swallowing = _swallowing(text, rows, separator, names_file)
-    if separator == "\t" and (
-        literal or strays or swallowing
-    ):  # many TSV files have no quoting, so quotes are text
+    swallowing = _line_that_swallows_rows(text, rows, separator, names_file)
+    # Many TSV files have no quoting, so quotes are text.
+    if separator == "\t" and (literal or strays or swallowing):
         return _plain_rows(text, separator), separator, True
     unclosed = swallowing or next((line for line, cell in strays.items() if cell.count('"') % 2), None)
     if unclosed:

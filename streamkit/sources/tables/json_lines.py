@@ -16,7 +16,7 @@ from streamkit.sources.chunks import Chunk, ChunkedSource
 from streamkit.sources.documents.document import Document
 from streamkit.sources.limits import LONGEST_LINE, STREAMED, check_columns, check_growth, check_json_line
 from streamkit.sources.request import SourceRequest
-from streamkit.sources.tables.json_types import ANY, Kind, example_of, kind_of, typed_row
+from streamkit.sources.tables.json_types import ANY, JsonType, example_of, json_type_of, typed_row
 from streamkit.sources.tables.rows import KeyedReader, RowFiles, different_columns
 from streamkit.stores import Store
 from streamkit.units import MB
@@ -48,8 +48,9 @@ def _is_plain(document: Document) -> bool:
 
 @contextmanager
 def lines_of(document: Document, run: LineRun | None = None) -> Iterator[Iterator[bytes]]:
-    """In UTF-8, with a line for each item of a list. Whatever fails in the block is said of the file."""
-    if run.is_plain if run else _is_plain(document):
+    """A file's lines in UTF-8, with one for each item of a JSON list. Errors in the block name the file."""
+    is_plain = run.is_plain if run else _is_plain(document)
+    if is_plain:
         with document.open(min(run.size, 2 * _RUN_BYTES) if run else _RUN_BYTES) as stream:
             if run and run.start:
                 stream.seek(run.start)
@@ -62,6 +63,7 @@ def lines_of(document: Document, run: LineRun | None = None) -> Iterator[Iterato
 
 
 def parse_line(line: bytes, number: int = 0) -> dict[str, Any] | None:
+    """The object on a line, or None if it holds anything else."""
     check_json_line(number, line)
     try:
         row = json.loads(line.decode("utf-8-sig" if line.startswith(b"\xef") else "utf-8"))
@@ -75,12 +77,13 @@ class LineSurvey:
     """What one pass over a file shows."""
 
     runs: list[LineRun] = field(default_factory=list)
-    kinds: dict[str, set[Kind]] = field(default_factory=dict)
+    kinds: dict[str, set[JsonType]] = field(default_factory=dict)
     #: The columns that every row has.
     usual: set[str] = field(default_factory=set)
 
 
 def survey_lines(document: Document) -> LineSurvey:
+    """Read a whole file for its columns' types, its bad lines, and the places where it can be cut."""
     found, file, is_plain = LineSurvey(), document.file, _is_plain(document)
     seekable = is_plain and not document.is_compressed and not file.member
     if document.is_compressed and file.size < MB:  # unpacking shows a bomb far sooner than parsing does
@@ -90,7 +93,8 @@ def survey_lines(document: Document) -> LineSurvey:
     with lines_of(document) as lines:
         for number, line in enumerate(lines, 1):
             size += len(line)
-            if (row := parse_line(line, number)) is not None:
+            row = parse_line(line, number)
+            if row is not None:
                 found.usual = found.usual & row.keys() if rows or found.runs else set(row)
                 rows += 1
                 for name, value in row.items():
@@ -98,7 +102,7 @@ def survey_lines(document: Document) -> LineSurvey:
                         found.kinds[name] = set()
                         check_columns(len(found.kinds))
                     if value is not None and ANY not in found.kinds[name]:
-                        found.kinds[name].add(kind_of(value))
+                        found.kinds[name].add(json_type_of(value))
             elif line.strip():
                 bad.append(number)
                 if len(bad) > _MOST_BAD_LINES + rows:
@@ -126,14 +130,15 @@ class JsonLineReader(KeyedReader):
             bad = set(run.bad)
             sound = (line for n, line in enumerate(lines, run.line) if line.strip() and n not in bad)
             for gap in (np.diff(rows, prepend=-1) - 1).data:
-                if (row := parse_line(next(islice(sound, gap, None), b""))) is None:
+                row = parse_line(next(islice(sound, gap, None), b""))
+                if row is None:
                     raise ValueError("it changed while the upload ran")
                 yield typed_row(fields | row, self.example)
 
 
 def json_source(request: SourceRequest, tables: Sequence[Document], splits: Sequence[str]) -> ChunkedSource:
-    """Reads every file once before the upload, since only all of its rows show a column's type."""
-    files, kinds, added = RowFiles(splits), dict[str, set[Kind]](), dict[str, Any]()
+    """The source for JSON rows. It reads every file beforehand, since only all rows show a column's type."""
+    files, kinds, added = RowFiles(splits), dict[str, set[JsonType]](), dict[str, Any]()
     first: tuple[str, LineSurvey] | None = None
     for table, split, fields, found in files.survey(request, tables, splits, survey_lines):
         for line in (line for run in found.runs for line in run.bad):
@@ -141,7 +146,8 @@ def json_source(request: SourceRequest, tables: Sequence[Document], splits: Sequ
             files.broken[split].append(Skip(f"{table.file.name}:{line}", reason))
         if found.kinds:
             first = first or (table.url, found)
-            if difference := _difference(first[1], found):
+            difference = _difference(first[1], found)
+            if difference:
                 raise different_columns(table.url, first[0], difference)
         for name, own in found.kinds.items():
             kinds.setdefault(name, set()).update(own)
@@ -155,10 +161,15 @@ def json_source(request: SourceRequest, tables: Sequence[Document], splits: Sequ
 
 
 def _difference(ours: LineSurvey, theirs: LineSurvey) -> str | None:
-    """A field that only some rows have, or whose type varies within a file, is no difference."""
-    if lacking := ours.usual - theirs.kinds.keys():
+    """How two files' columns differ, if they do.
+
+    A field that only some rows have, or whose type varies within a file, is no difference.
+    """
+    lacking = ours.usual - theirs.kinds.keys()
+    if lacking:
         return f"it lacks the column {min(lacking)!r}"
-    if extra := theirs.usual - ours.kinds.keys():
+    extra = theirs.usual - ours.kinds.keys()
+    if extra:
         return f"it has the extra column {min(extra)!r}"
     for name in sorted(ours.kinds.keys() & theirs.kinds.keys()):
         one, other = (type(example_of(survey.kinds[name])) for survey in (ours, theirs))

@@ -35,11 +35,15 @@ def are_splits(words: Collection[str]) -> bool:
 
 
 def _numbered_split(name: str) -> str:
-    """The Hub puts a split of any name before the number, as in `unsupervised-00000-of-00002`."""
-    if not (match := _NUMBERED.fullmatch(name)) or _NOT_A_SPLIT.fullmatch(stem := match["stem"]):
+    """The split of any name that the Hub puts before a number, as in `unsupervised-00000-of-00002`."""
+    match = _NUMBERED.fullmatch(name)
+    if not match or _NOT_A_SPLIT.fullmatch(match["stem"]):
         return ""
+    stem = match["stem"]
     last = stem.rpartition("-")[2].lower()
-    return last if last in SPLIT_NAMES else stem if FOLDER_NAME.fullmatch(stem) else ""
+    if last in SPLIT_NAMES:
+        return last
+    return stem if FOLDER_NAME.fullmatch(stem) else ""
 
 
 def splits_of(names: Sequence[str], url: str) -> list[str]:
@@ -56,7 +60,8 @@ def splits_of(names: Sequence[str], url: str) -> list[str]:
         )
     folders = defaultdict[str, set[str]](set)
     for name, split in zip(names, splits, strict=True):
-        if (match := _NUMBERED.fullmatch(name)) and split:
+        match = _NUMBERED.fullmatch(name)
+        if match and split:
             folders[split].add(_PARTITION.sub("", match["folder"] or "") or "./")
     for split, own in folders.items():
         if len(own) > 1:
@@ -67,7 +72,7 @@ def splits_of(names: Sequence[str], url: str) -> list[str]:
     return splits
 
 
-def poured_together(names: Sequence[str], splits: Sequence[str]) -> list[str]:
+def note_on_mixed_files(names: Sequence[str], splits: Sequence[str]) -> list[str]:
     """A note if one split's files differ in more than a number, as classes or configurations would."""
     kinds = defaultdict[str, dict[str, str]](dict)
     for name, split in zip(names, splits, strict=True):

@@ -15,7 +15,7 @@ from streamkit.sources.tables.cells import typed
 from streamkit.sources.tables.csv_rows import NamesFile, read_rows
 from streamkit.sources.tables.header import find_header
 from streamkit.sources.tables.json_lines import NOT_AN_OBJECT, lines_of, parse_line
-from streamkit.sources.tables.json_types import example_of, kind_of, typed_row
+from streamkit.sources.tables.json_types import example_of, json_type_of, typed_row
 
 
 @dataclass
@@ -42,7 +42,10 @@ def read_table(
     most: int | None = None,
     literal: bool = False,
 ) -> Table:
-    """Of JSON, Parquet and Arrow only the first `most` rows are needed. With `literal`, quotes are text."""
+    """Read a table of any format.
+
+    Of JSON, Parquet and Arrow only the first `most` rows are needed. With `literal`, quotes are text.
+    """
     if document.is_columnar:
         from streamkit.sources.tables.arrow.source import table_columns  # pyarrow is slow to import
 
@@ -63,6 +66,7 @@ def _read_json(document: Document, most: int | None) -> Table:
 
 
 def _read_sheet(document: Document, names_file: NamesFile, literal: bool) -> Table:
+    """Read a CSV or TSV file, with its cells as text."""
     url, text = document.url, document.text
     if "\0" in text:
         raise ConfigError(f"{url} is not UTF-8 text. Save the file as UTF-8.")
@@ -91,7 +95,7 @@ def _read_sheet(document: Document, names_file: NamesFile, literal: bool) -> Tab
 
 
 def give_types(tables: Iterable[Table]) -> None:
-    """A column gets one type in all the tables, though one of them may have only whole numbers there."""
+    """Convert each column to one type in all the tables, though one may have only whole numbers there."""
     sharing = defaultdict(list)
     for table in tables:
         for name in table.columns:
@@ -106,7 +110,7 @@ def give_types(tables: Iterable[Table]) -> None:
 
 
 def _typed_json(values: list[Any]) -> list[Any]:
-    example = example_of({kind_of(value) for value in values if value is not None})
+    example = example_of({json_type_of(value) for value in values if value is not None})
     if isinstance(example, JsonValue):
         return list(map(JsonValue, values))
     return [typed_row({"": value}, {"": example})[""] for value in values]

@@ -49,28 +49,34 @@ def path_columns(table: Table, finder: FileFinder, is_the_source: bool) -> dict[
         found = sum(map(finder.knows, values))
         if found and 2 * max(found, sum(extension(value) in KNOWN for value in values)) > len(values):
             named[name] = False
-    for name in named if table.has_header and not any(map(PATH_HEADING.search, named)) else ():
-        if 10 * max(len(columns[one]) for one in named) < min(len(table.lines), _VALUES_LOOKED_AT):
-            raise Question(
-                f"The column {name!r} of {table.document.url} names the same few files in many rows. To "
-                "store a copy in each row, call it `file`.",
-                _as_text(table, is_the_source),
-            )
-    return named or _stem_column(table, columns, finder, is_the_source)
+    if not named:
+        return _stem_column(table, columns, finder, is_the_source)
+    are_few = 10 * max(len(columns[name]) for name in named) < min(len(table.lines), _VALUES_LOOKED_AT)
+    if are_few and table.has_header and not any(map(PATH_HEADING.search, named)):
+        raise Question(
+            f"The column {next(iter(named))!r} of {table.document.url} names the same few files in many "
+            "rows. To store a copy in each row, call it `file`.",
+            _as_text(table, is_the_source),
+        )
+    return named
 
 
 def _stem_column(
     table: Table, columns: Mapping[str, set[str]], finder: FileFinder, is_the_source: bool
 ) -> dict[str, bool]:
-    """Labels and row numbers look like stems too, so it takes a heading, or nearly all rows' own files."""
+    """The column that names files without their extensions, if there is one.
+
+    Labels and row numbers look like stems too, so it takes a heading, or nearly all rows' own files.
+    """
     counts = {name: sum(finder.knows(v, bare=True) for v in values) for name, values in columns.items()}
     most = max(counts.values(), default=0)
     possible = [name for name, count in counts.items() if 2 * count > max(most, len(columns[name]))]
     varied = [name for name in possible if 2 * len(columns[name]) > min(len(table.lines), _VALUES_LOOKED_AT)]
-    headed = list(filter(_SPEAKS_OF_FILES.fullmatch, possible)) or list(
-        filter(_SPEAKS_OF_FILES.search, varied)
+    headed = (
+        list(filter(_SPEAKS_OF_FILES.fullmatch, possible))
+        or list(filter(_SPEAKS_OF_FILES.search, varied))
+        or list(filter(PATH_HEADING.search, varied))
     )
-    headed = headed or list(filter(PATH_HEADING.search, varied))
     sure = headed or [name for name in varied if len(columns[name]) - counts[name] <= 2 + counts[name] // 10]
     url = table.document.url
     if len(sure) > 1:

@@ -43,7 +43,7 @@ class KeyedReader(ChunkReader):
             return super().keys(chunk)
 
     def keyed(self, fields: Mapping[str, Any], key: Any) -> Mapping[str, Any]:
-        """For one row, or for the values of many."""
+        """`fields` with `key` added, unless they have their own. For one row, or for the values of many."""
         if "key" not in self.example:
             return {"key": key, **fields}
         return fields if self.has_keys else with_key("", fields) | {"key": key}
@@ -86,7 +86,7 @@ class RowFiles:
                 yield table, split, fields, found
 
     def add(self, table: Document, split: str, runs: Iterable[Any], fields: Mapping[str, Any]) -> None:
-        """Each run has `rows` and a `size`. `fields` are added to its rows."""
+        """Add a chunk for each of a file's `runs`, which have `rows` and a `size`. Its rows gain `fields`."""
         file, first = table.file, 0
         name, version = printable(file.name), text_hash(spell_listing([file]))
         for run in runs:
@@ -94,7 +94,7 @@ class RowFiles:
             first += run.rows
 
     def divide(self, reader: KeyedReader, place: str) -> None:
-        """If a column `split` names splits, deal the rows out by it, and take it out of them."""
+        """If a column `split` names splits, assign the rows to those, and drop the column."""
         column = split_column(reader.example)
         chunks = [chunk for own in self.chunks.values() for chunk in own if column and chunk.rows]
         parts = []

@@ -7,7 +7,7 @@ from typing import Any
 
 from streamkit.errors import ConfigError, SampleError
 from streamkit.quoting import flag
-from streamkit.sources.accounting import about_samples
+from streamkit.sources.accounting import documents_naming_files
 from streamkit.sources.base import Source
 from streamkit.sources.documents.document import Document
 from streamkit.sources.documents.paths import WrittenPath
@@ -27,11 +27,11 @@ from streamkit.sources.tables.parsing import Table, give_types, read_table
 from streamkit.sources.tables.path_columns import path_columns, paths_in
 
 #: A table, and its columns that name files, each with whether it leaves out their extensions.
-Listed = tuple[Table, dict[str, bool]]
+TableWithPaths = tuple[Table, dict[str, bool]]
 
 
 def open_listed_files(request: SourceRequest) -> Source | None:
-    """Files whose names say little, with tables among them that list them."""
+    """The source for files whose names say little, if tables among them list them. None otherwise."""
     archives = {member.archive for member in request.listing.members.values()}
     for document in request.documents(request.listing.sidecars):
         if isinstance(request.layout, Layout) and document.format and lists_archives(document, archives):
@@ -46,7 +46,7 @@ def open_listed_files(request: SourceRequest) -> Source | None:
             tables += [read_listed(request, document)] if document.format else []
         except (ConfigError, SampleError) as error:
             # A file that is about something else need not be a sound table.
-            if isinstance(error, Question) or about_samples([document], request.listing):
+            if isinstance(error, Question) or documents_naming_files([document], request.listing):
                 raise
     listing_tables = [(table, paths) for table, paths in tables if paths]
     if not listing_tables or not _name_most_files(request, listing_tables):
@@ -60,15 +60,15 @@ def open_listed_files(request: SourceRequest) -> Source | None:
     return table_source(request, listing_tables)
 
 
-def _name_most_files(request: SourceRequest, tables: Sequence[Listed]) -> bool:
-    """Of the files that are like those named, in their folder and extension. A side file names few."""
-    namesakes = {
-        found[0]: found
-        for table, paths in tables
-        for column, bare in paths.items()
-        for path in chain.from_iterable(map(paths_in, table.columns[column]))
-        if (found := request.finder.named(path, bare))
-    }
+def _name_most_files(request: SourceRequest, tables: Sequence[TableWithPaths]) -> bool:
+    """Whether the tables name most files of the folders and extensions that they name any of."""
+    namesakes = {}  # by the first of them, since thousands of paths can lead to the same long list
+    for table, paths in tables:
+        for column, bare in paths.items():
+            for path in chain.from_iterable(map(paths_in, table.columns[column])):
+                found = request.finder.named(path, bare)
+                if found:
+                    namesakes[found[0]] = found
     named = set().union(*namesakes.values())
     kinds = [hash((name.rpartition("/")[0], extension(name))) for name in request.listing]
     return 2 * len(named) >= sum(map({kinds[number] for number in named}.__contains__, kinds))
@@ -76,8 +76,8 @@ def _name_most_files(request: SourceRequest, tables: Sequence[Listed]) -> bool:
 
 def read_listed(
     request: SourceRequest, document: Document, most: int | None = None, literal: bool = False
-) -> Listed:
-    """With --rows, no column names files."""
+) -> TableWithPaths:
+    """Read a table, and find its columns that name files. With --rows, none does."""
     if request.rows:
         return read_table(document, most=most, literal=literal), {}
     finder = request.finder
@@ -85,7 +85,7 @@ def read_listed(
     return table, path_columns(table, finder, bool(request.named))
 
 
-def table_source(request: SourceRequest, tables: Sequence[Listed]) -> Source:
+def table_source(request: SourceRequest, tables: Sequence[TableWithPaths]) -> Source:
     """The rows of one table, or of one for each split."""
     if any(table.literal_quotes for table, _ in tables):  # the program that wrote one wrote them all
         tables = [read_listed(request, table.document, literal=True) for table, _ in tables]
@@ -93,11 +93,11 @@ def table_source(request: SourceRequest, tables: Sequence[Listed]) -> Source:
     for table, paths in tables:
         table.as_written = {*paths, _split_column(table), "key" if table.separator else ""}
     give_types(table for table, _ in tables)
-    for (table, paths), added in zip(
-        tables, partitions_of([t.document.name for t, _ in tables]), strict=True
-    ):
-        for name, value in () if paths else added.items():
-            table.columns.setdefault(name, [value] * len(table.lines))
+    partitions = partitions_of([table.document.name for table, _ in tables])
+    for (table, paths), added in zip(tables, partitions, strict=True):
+        if not paths:
+            for name, value in added.items():
+                table.columns.setdefault(name, [value] * len(table.lines))
     records = {table.document.name: list(_records(table, paths)) for table, paths in tables}
     file_columns = [name for _, paths in tables for name in paths]
     source = ListedSource(request, FileReader(request.listing.store, request.raw), file_columns)
@@ -106,8 +106,8 @@ def table_source(request: SourceRequest, tables: Sequence[Listed]) -> Source:
     return source
 
 
-def _with_names(table: Table, paths: dict[str, bool]) -> Listed:
-    """Without a header, a column of files and at most one other are a sample and its label."""
+def _with_names(table: Table, paths: dict[str, bool]) -> TableWithPaths:
+    """Name the columns of a table without a header: a column of files, and at most one other as `label`."""
     if table.has_header or len(paths) != 1 or len(table.columns) > 2:
         return table, paths
     ((column, bare),) = paths.items()
@@ -122,6 +122,7 @@ def _split_column(table: Table) -> str:
 
 
 def _records(table: Table, path_columns: dict[str, bool]) -> Iterator[Record]:
+    """A record for each row of a table."""
     document, columns = table.document, dict(table.columns)
     unit = "row" if document.is_columnar else "line"
     column = _split_column(table)

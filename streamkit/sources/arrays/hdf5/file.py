@@ -38,6 +38,7 @@ class Hdf5Array(NamedTuple):
 
 
 def load_h5py() -> Any:
+    """Import h5py, with its compression plugins if they are installed."""
     try:
         import h5py
     except ImportError:
@@ -63,7 +64,7 @@ class Hdf5File:
         self._stream.close()
 
     def _find(self, path: str, group: Any = None, depth: int = 0) -> Any:
-        """Follows links one by one, since HDF5 would follow any of them into another file."""
+        """The group or array at `path`. It follows links itself, since HDF5 would open other files."""
         if depth > _DEEPEST:
             raise ValueError(f"the links at {path} go round in a loop")
         node = self._file if group is None or path.startswith("/") else group
@@ -80,6 +81,7 @@ class Hdf5File:
         return node
 
     def _check_storage(self, path: str, dataset: Any, depth: int) -> None:
+        """Refuse an array whose values lie in another file."""
         # Before its shape is asked for, which may open a virtual dataset's sources.
         if dataset.external:
             raise ValueError(
@@ -88,9 +90,8 @@ class Hdf5File:
         if dataset.is_virtual:
             plist = dataset.id.get_create_plist()
             numbers = range(plist.get_virtual_count())
-            for file, inner in {
-                (plist.get_virtual_filename(n), plist.get_virtual_dsetname(n)) for n in numbers
-            }:
+            sources = {(plist.get_virtual_filename(n), plist.get_virtual_dsetname(n)) for n in numbers}
+            for file, inner in sources:
                 if file != "." or "%" in inner:  # a pattern may stand for any name
                     raise ValueError(f"{path} is a virtual dataset of {file!r:.80}. {_SELF_CONTAINED}")
                 if getattr(self._find(inner, None, depth + 1), "is_virtual", True):
@@ -120,6 +121,7 @@ class Hdf5File:
         return arrays
 
     def _size_of(self, path: str, dataset: Any) -> int:
+        """An array's size in bytes. Raises if it is past a limit, or needs a plugin that is missing."""
         size: int = math.prod(dataset.shape) * dataset.dtype.itemsize
         check_sample(size / max(1, *dataset.shape[:1], 1))
         check_growth(max((size, *dataset.shape)), self._size)
@@ -148,17 +150,19 @@ class Hdf5File:
             values = {name or "data": datasets[inner][...]} if inner in datasets else {}
             for attribute in node.attrs:
                 with suppress(OSError, TypeError):  # of a type that h5py cannot read
-                    if _is_data(value := node.attrs[attribute], node.attrs.get_id(attribute).dtype):
+                    value = node.attrs[attribute]
+                    if _is_data(value, node.attrs.get_id(attribute).dtype):
                         values[f"{name}.{attribute}".lstrip(".")] = np.asarray(value)
             for own, value in values.items():
                 for field, (one,) in self._columns(own, value[None], own in raw):
-                    fields[field + "_" * (field in fields)] = one
+                    fields[f"{field}_" if field in fields else field] = one
         return fields
 
     def _columns(self, column: str, rows: np.ndarray, raw: bool) -> Iterator[tuple[str, Any]]:
-        for field in rows.dtype.names or ():
-            yield from self._columns(f"{column}.{field}", rows[field], raw)
+        """Rows as columns of storable values: one column for each field of a compound type."""
         if rows.dtype.names:
+            for field in rows.dtype.names:
+                yield from self._columns(f"{column}.{field}", rows[field], raw)
             return
         if rows.dtype.kind not in "OSUV":
             yield column, rows.astype(rows.dtype.newbyteorder("="), copy=False)
@@ -168,7 +172,7 @@ class Hdf5File:
 
 
 def _is_data(value: Any, dtype: np.dtype) -> bool:
-    """HDF5 keeps its own references, such as those to an axis's labels, in attributes too."""
+    """Whether an attribute holds a value, and not a reference of HDF5's, such as to an axis's labels."""
     import h5py
 
     return not isinstance(value, h5py.Empty) and (not dtype.hasobject or bool(h5py.check_string_dtype(dtype)))

@@ -53,7 +53,8 @@ class Hdf5GroupSource(Source):
         self._reader = Hdf5GroupReader(
             plan.store, plan.request.raw, {name: n for n, name in enumerate(names)}
         )
-        self.metadata = {"classes": names} if names else self.metadata
+        if names:
+            self.metadata = {"classes": names}
         self._units = [FileUnit(file, unit._replace(arrays={})) for file, unit in units]
         splits = np.array([found.unit.split for found in units])
         self.splits = {str(name): np.flatnonzero(splits == name) for name in np.unique(splits)}

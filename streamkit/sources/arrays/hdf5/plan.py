@@ -12,11 +12,7 @@ from streamkit.sources.arrays.hdf5.units import Hdf5Unit, find_units, holds_rows
 from streamkit.sources.base import Skip, Source, reading
 from streamkit.sources.files.fetch import open_file
 from streamkit.sources.files.listing import File, where
-from streamkit.sources.files.names import (
-    common_folder,
-    mark_splits,
-    split_in,
-)
+from streamkit.sources.files.names import common_folder, mark_splits, split_in
 from streamkit.sources.files.open_files import open_files
 from streamkit.sources.folders.columns import has_role, is_counted_piece, name_columns
 from streamkit.sources.folders.patterns import compile_pattern
@@ -43,7 +39,7 @@ def are_pieces(files: Collection[File]) -> bool:
 
 @contextmanager
 def opened_file(store: Store, file: File) -> Iterator[Hdf5File]:
-    """A few files stay open for what is read next. Whatever fails is said of the file."""
+    """Open an HDF5 file, naming it in any error. A few files stay open for what is read next."""
     kept = open_files(store)
     if file.member and file.size > _LARGEST_IN_ARCHIVE:
         size = format_size(file.size)
@@ -57,7 +53,10 @@ def opened_file(store: Store, file: File) -> Iterator[Hdf5File]:
 
 
 class Hdf5Plan:
-    """Looks into a few of the files at first, since there may be one for each of a million samples."""
+    """Decides what the samples in a source's HDF5 files are.
+
+    Looks into a few of the files at first, since there may be one for each of a million samples.
+    """
 
     def __init__(self, request: SourceRequest, files: Sequence[File]) -> None:
         self.request, self.store, self.files = request, request.listing.store, files
@@ -74,12 +73,13 @@ class Hdf5Plan:
         #: Whether the files have groups or arrays that are named by ids.
         self.has_ids = any(unit.key != self._stem(file) for file, unit in self._tried)
         #: If the columns lie in different files, as in `x_7.h5` and `y_7.h5`: each form of name's own word.
-        self.sides = {} if self.has_ids else self._sides(forms)
+        self.column_of_form = {} if self.has_ids else self._columns_of_forms(forms)
 
     def _stem(self, file: File) -> str:
         return file.name.removeprefix(self._top).rpartition(".")[0] if len(self.files) > 1 else ""
 
     def form(self, file: File) -> str:
+        """A file's name as a pattern, with placeholders for its numbers and its split."""
         return re.sub(r"\d+", "{key}", mark_splits(file.name.removeprefix(self._top)))
 
     def _split(self, file: File) -> str:
@@ -87,25 +87,26 @@ class Hdf5Plan:
             return ""
         return self._splits[file] or re.sub(r"\W+", "_", self._stem(file).partition("/")[0])
 
-    def _sides(self, forms: Collection[str]) -> dict[str, str]:
-        """The word is empty where the arrays' own names differ."""
+    def _columns_of_forms(self, forms: Collection[str]) -> dict[str, str]:
+        """The column that each pattern of names holds. It is empty where the arrays' own names differ."""
         columns = {self.form(file): unit.row_arrays.keys() for file, unit in self._tried}
         names = [name for own in columns.values() for name in own]
         if len(names) == len(set(names)):
             return dict.fromkeys(forms, "")
         words = name_columns(forms)
-        return (
-            {form: word for word, form in words.items()}
-            if len(names) == len(forms) and has_role(words)
-            else {}
-        )
+        if len(names) == len(forms) and has_role(words):
+            return {form: word for word, form in words.items()}
+        return {}
 
     def units(self, files: Sequence[File]) -> list[FileUnit]:
+        """The units in these files. A file that cannot be read is added to `broken`."""
         found = []
         for file in files:
             if file not in self._outlines:
                 self._outlines[file] = self._outline(file)
-            for unit in self._units_in(file) if self._outlines[file] else ():
+            if not self._outlines[file]:
+                continue
+            for unit in self._units_in(file):
                 key = "/".join(filter(None, (self._stem(file), unit.key)))
                 found.append(FileUnit(file, unit._replace(split=unit.split or self._split(file), key=key)))
         return found
@@ -113,7 +114,8 @@ class Hdf5Plan:
     def _outline(self, file: File) -> list[Hdf5Array]:
         try:
             with opened_file(self.store, file) as opened:
-                if not (arrays := opened.outline()):
+                arrays = opened.outline()
+                if not arrays:
                     raise ValueError("it holds no arrays")
                 return arrays
         except SampleError as error:
@@ -121,11 +123,13 @@ class Hdf5Plan:
             return []
 
     def _units_in(self, file: File) -> list[Hdf5Unit]:
+        """One file's units: of all its arrays, or of those that the user's patterns choose."""
         arrays, rows = self._outlines[file], self.request.rows
         if not self._chosen:
             return find_units(arrays, rows, None, where(self.store, file))
         columns = {a: c for a in arrays for c, pattern in self._chosen.items() if pattern.fullmatch(a.path)}
-        if lacking := self._chosen.keys() - columns.values():
+        lacking = self._chosen.keys() - columns.values()
+        if lacking:
             raise ConfigError(
                 f"No array in {where(self.store, file)} fits the pattern of column {min(lacking)!r}. It has "
                 f"{', '.join(array.path for array in arrays[:20])}. Write the pattern as one of those."
@@ -133,17 +137,21 @@ class Hdf5Plan:
         units = []
         for unit in find_units(list(columns), rows, len(self._chosen) > 1, file.name):
             uses = Counter(columns[array] for array in unit.arrays.values())
-            own = {columns[a] + f".{name}" * (uses[columns[a]] > 1): a for name, a in unit.arrays.items()}
+            own = {}
+            for name, array in unit.arrays.items():
+                column = columns[array]
+                own[f"{column}.{name}" if uses[column] > 1 else column] = array
             units.append(unit._replace(arrays=own, holders={c: array.path for c, array in own.items()}))
         return units
 
     def holds_rows(self) -> bool:
-        """Raises a `Question`."""
+        """Whether the arrays' rows are the samples. Raises a `Question` if their shapes do not tell."""
         if not self._tried:  # no file could be read, which the source of rows says of each
             return True
         most = max(Counter(map(self._split, self.files)).values())
-        alone = not self.has_ids and (most <= max(len(self.sides), 1) or are_pieces(self.files))
-        if (rows := holds_rows([unit for _, unit in self._tried], alone)) is None:
+        alone = not self.has_ids and (most <= max(len(self.column_of_form), 1) or are_pieces(self.files))
+        rows = holds_rows([unit for _, unit in self._tried], alone)
+        if rows is None:
             file, unit = max(self._tried, key=lambda found: sum(a.size for a in found.unit.arrays.values()))
             shapes = ", ".join(f"{array.path} {array.shape}" for array in list(unit.arrays.values())[:6])
             whole = "group or array" if self.has_ids else "file"

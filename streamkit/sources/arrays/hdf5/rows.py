@@ -14,10 +14,7 @@ from streamkit.sources.arrays.hdf5.plan import Hdf5Plan, opened_file
 from streamkit.sources.base import Skip
 from streamkit.sources.chunks import Chunk, ChunkedSource, ChunkReader
 from streamkit.sources.files.listing import File, where
-from streamkit.sources.files.names import (
-    mark_splits,
-    text_hash,
-)
+from streamkit.sources.files.names import mark_splits, text_hash
 from streamkit.sources.folders.columns import flags
 from streamkit.sources.identity import spell_listing
 from streamkit.stores import Store
@@ -30,7 +27,7 @@ Columns = dict[str, tuple[File, Hdf5Array]]
 
 @dataclass
 class Hdf5RowReader(ChunkReader):
-    """A chunk's address has the file and the path of each column."""
+    """Reads rows of HDF5 arrays. A chunk's address has the file and the path of each column."""
 
     store: Store
     raw: Collection[str]
@@ -53,9 +50,10 @@ class Hdf5RowSource(ChunkedSource):
     def __init__(self, plan: Hdf5Plan) -> None:
         splits: dict[str, list[Chunk]] = defaultdict(list)
         firsts: dict[str, Columns] = {}
-        runs = _side_by_side(plan)
+        runs = _columns_by_run(plan)
         for (split, name), columns in runs.items():
-            if fault := _misfit(plan.store, columns, firsts.get(split, columns)):
+            fault = _mismatch(plan.store, columns, firsts.get(split, columns))
+            if fault:
                 plan.broken[split].append(Skip(name, fault))
             else:
                 firsts.setdefault(split, columns)
@@ -65,23 +63,25 @@ class Hdf5RowSource(ChunkedSource):
         plan.finish(self, {(file, array.path) for own in runs.values() for file, array in own.values()})
 
 
-def _side_by_side(plan: Hdf5Plan) -> dict[tuple[str, str], Columns]:
+def _columns_by_run(plan: Hdf5Plan) -> dict[tuple[str, str], Columns]:
     """The columns of each run of rows, by its split and its name."""
     runs: dict[tuple[str, str], Columns] = defaultdict(dict)
     for file, unit in plan.units(plan.files):
-        if not (arrays := unit.row_arrays):
+        arrays = unit.row_arrays
+        if not arrays:
             reason = f"{where(plan.store, file)} has single values, and no rows."
             plan.broken[unit.split].append(Skip(unit.key, reason))
         for column, array in arrays.items():
-            run = runs[unit.split, "_".join(re.findall(r"\d+", unit.key)) if plan.sides else unit.key]
-            name = plan.sides.get(plan.form(file)) or column
+            run_name = "_".join(re.findall(r"\d+", unit.key)) if plan.column_of_form else unit.key
+            run = runs[unit.split, run_name]
+            name = plan.column_of_form.get(plan.form(file)) or column
             if run.setdefault(name, (file, array)) != (file, array):
                 other = where(plan.store, run[name][0])
                 raise ConfigError(f"{other} and {file.name} both have the rows of {name}. Upload them apart.")
     return dict(runs)
 
 
-def _misfit(store: Store, columns: Columns, first: Columns) -> str | None:
+def _mismatch(store: Store, columns: Columns, first: Columns) -> str | None:
     """What is wrong with these arrays, by themselves or beside the first of their split."""
     places = " and ".join(dict.fromkeys(where(store, file) for file, _ in columns.values()))
     if len({array.shape[0] for _, array in columns.values()}) > 1:
@@ -103,7 +103,7 @@ def _misfit(store: Store, columns: Columns, first: Columns) -> str | None:
 
 
 def _chunks(name: str, columns: Columns, whole_files: bool) -> Iterator[Chunk]:
-    """Whole chunks of the largest array, so that none is unpacked twice."""
+    """Cut the rows into chunks at the largest array's own HDF5 chunks, so that none is unpacked twice."""
     arrays, files = [array for _, array in columns.values()], {file for file, _ in columns.values()}
     main, size = max(arrays, key=lambda array: array.size), sum(array.size for array in arrays)
     # Values of their own length take what the file has beyond its arrays.

@@ -1,6 +1,6 @@
 """HDF5 files: arrays with a sample in each row, or a group or an array for each sample.
 
-Where each file is a sample, they are left to `folder.py`.
+Where each file is a sample, they are left to `folders/source.py`.
 """
 
 from streamkit.sources.arrays.hdf5.groups import Hdf5GroupSource
@@ -15,10 +15,13 @@ from streamkit.sources.request import SourceRequest
 
 
 def open_hdf5(request: SourceRequest) -> Source | None:
-    if not (files := _main_files(request)):
+    """The source for HDF5 files of many samples. None if there are none, or each file is one sample."""
+    files = _main_files(request)
+    if not files:
         return None
     plan = Hdf5Plan(request, files)
-    if plan.holds_rows() if request.rows is None else request.rows:
+    has_rows = plan.holds_rows() if request.rows is None else request.rows
+    if has_rows:
         return Hdf5RowSource(plan)
     return Hdf5GroupSource(plan) if plan.has_ids or request.columns else None
 
@@ -32,7 +35,8 @@ def _main_files(request: SourceRequest) -> list[File]:
         return [] if listing.with_extension(*ARRAYS) else files
     if 2 * sum(file.size for file in files) < sum(listing.sizes):
         return []
-    if not isinstance(layout := request.layout, Layout):
+    layout = request.layout
+    if not isinstance(layout, Layout):
         return files
     if set(layout.patterns) <= set(request.raw):
         return []

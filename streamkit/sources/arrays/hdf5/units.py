@@ -37,7 +37,7 @@ class Hdf5Unit(NamedTuple):
 
     @property
     def row_arrays(self) -> dict[str, Hdf5Array]:
-        """Without single values, and without the likes of `mean` and `class_names`."""
+        """The arrays whose rows could be samples: no single values, and no `mean` or `class_names`."""
         shaped = {column: array for column, array in self.arrays.items() if array.shape}
         lengths = {array.shape[0] for array in shaped.values() if not _NOTE.search(array.path)}
         return {
@@ -52,7 +52,7 @@ def names_classes(array: Hdf5Array) -> bool:
 def find_units(
     arrays: Sequence[Hdf5Array], rows: bool | None, parts: bool | None, url: str
 ) -> list[Hdf5Unit]:
-    """One for each split; or one for each group or array, where those are named by ids.
+    """A file's units: one for each split, or one for each group or array that is named by an id.
 
     `parts` says whether groups of such ids are columns or classes. Raises a `Question`.
     """
@@ -62,7 +62,7 @@ def find_units(
 
 
 def _by_split(arrays: Sequence[Hdf5Array]) -> dict[str, Tree]:
-    """`train/x` and `x_train` are both `x` in the split `train`."""
+    """The arrays of each split. `train/x` and `x_train` are both `x` in the split `train`."""
     splits: dict[str, Tree] = defaultdict(dict)
     for array in arrays:
         word = _SPLIT.search(array.path)
@@ -71,15 +71,16 @@ def _by_split(arrays: Sequence[Hdf5Array]) -> dict[str, Tree]:
         splits[word[1].lower() if word else ""][tuple(filter(None, names))] = array
     rest = splits.pop("", {})
     data = [array for array in rest.values() if array.shape and not _NOTE.search(array.path)]
-    for top in {names[0] for names in rest if len(names) > 1} if 0 < len(splits) <= MOST_COLUMNS else ():
+    unsplit = {"": {tuple(array.path.split("/")[1:]): array for array in arrays}}
+    if not 0 < len(splits) <= MOST_COLUMNS:
+        return unsplit
+    for top in {names[0] for names in rest if len(names) > 1}:
         own = {names[1:]: array for names, array in rest.items() if names[0] == top}
         if FOLDER_NAME.fullmatch(top) and any(_shaped(own) == _shaped(tree) for tree in splits.values()):
             splits[top], data = own, [array for array in data if array not in own.values()]  # `holdout/`
     sizes = sum(array.size for tree in splits.values() for array in tree.values())
     by_chance = (data and len(splits) < 2) or sizes < sum(array.size for array in data)
-    if by_chance or not 0 < len(splits) <= MOST_COLUMNS:
-        return {"": {tuple(array.path.split("/")[1:]): array for array in arrays}}
-    return dict(sorted(splits.items()))
+    return unsplit if by_chance or len(splits) > MOST_COLUMNS else dict(sorted(splits.items()))
 
 
 def _shaped(tree: Tree) -> set[Names]:
@@ -87,6 +88,7 @@ def _shaped(tree: Tree) -> set[Names]:
 
 
 def _by_id(split: str, tree: Tree, rows: bool | None, parts: bool | None, url: str) -> list[Hdf5Unit]:
+    """A unit for each id, at the first depth where the names are ids. Without ids, one unit of all arrays."""
     for depth in range(max(map(len, tree), default=0)):
         children: dict[Names, dict[str, Tree]] = defaultdict(lambda: defaultdict(dict))
         for names, array in tree.items():
@@ -124,7 +126,10 @@ def _are_parts(names: Collection[str]) -> bool:
 def _units(
     split: str, listed: Mapping[Names, Mapping[str, Tree]], parts: bool | None, url: str
 ) -> list[Hdf5Unit]:
-    """`images/7` and `masks/7` are one sample, where `cat/7` and `dog/8` are of two classes."""
+    """A unit for each id in the `listed` groups.
+
+    `images/7` and `masks/7` are one sample, where `cat/7` and `dog/8` are of two classes.
+    """
     if parts is None and len(listed) > 1:
         ids = {name for own in listed.values() for name in own}
         firsts = [next(iter(next(iter(own.values())).values())) for own in listed.values()]
@@ -132,7 +137,7 @@ def _units(
         parts = _are_parts([parent[-1] for parent in listed]) or not alike
         if not parts and len(listed) <= MOST_COLUMNS and len(ids) < 1.5 * max(map(len, listed.values())):
             first = min(listed)
-            top = "/" + "".join(f"{name}/" for name in (*["{split}"] * bool(split), *first[:-1]))
+            top = ("/{split}/" if split else "/") + "".join(f"{name}/" for name in first[:-1])
             raise Question(
                 f"In {url}, the groups {', '.join(parent[-1] for parent in listed)} hold the same names, "
                 "so they may be parts of one sample, or classes.",
@@ -161,7 +166,8 @@ def holds_rows(units: Collection[Hdf5Unit], alone: bool) -> bool | None:
     """
     shapes = {array.shape for unit in units for array in unit.arrays.values()}
     for unit in units:
-        if not (arrays := unit.row_arrays):
+        arrays = unit.row_arrays
+        if not arrays:
             continue
         main = max(arrays.values(), key=lambda array: array.size)
         length = main.shape[0]

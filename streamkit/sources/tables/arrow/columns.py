@@ -53,7 +53,7 @@ def _own_feature(kind: pa.DataType) -> Any:
 
 
 def columns_of(schema: pa.Schema, index: Collection[str] = ()) -> list[Column]:
-    """With the columns of an `index`, and without pandas' row numbers. Raises ValueError."""
+    """A schema's columns, with those of an `index`, and without pandas' row numbers. Raises ValueError."""
     check_columns(len(schema))
     name, count = max(Counter(schema.names).items(), key=itemgetter(1), default=("", 1))
     if count > 1:
@@ -91,6 +91,7 @@ def with_fields(
 
 
 def child_feature(feature: Any, name: str) -> Any:
+    """The feature of a struct's field `name`."""
     if not isinstance(feature, Mapping):
         return None
     if feature.get("_type") == "Sequence":  # of a dict, which older releases store as a dict of lists
@@ -99,6 +100,7 @@ def child_feature(feature: Any, name: str) -> Any:
 
 
 def item_feature(feature: Any) -> Any:
+    """The feature of a list's items."""
     if isinstance(feature, list):
         return feature[0] if feature else None
     return feature.get("feature") if isinstance(feature, Mapping) else None
@@ -123,10 +125,11 @@ def fixed_axes(kind: pa.DataType) -> list[int | None] | None:
 def array_columns(columns: Sequence[Column], path: Path = ()) -> Iterator[tuple[Path, bool]]:
     """The lists that may be arrays, and whether their items may differ in length. Declared ones are not."""
     for name, kind, feature in columns:
+        axes = fixed_axes(kind)
         if types.is_struct(kind):
             inner = [Column(field.name, field.type, child_feature(feature, field.name)) for field in kind]
             yield from array_columns(inner, (*path, name))
-        elif (axes := fixed_axes(kind)) and not (isinstance(feature, Mapping) and "shape" in feature):
+        elif axes and not (isinstance(feature, Mapping) and "shape" in feature):
             yield (*path, name), None in axes[1:]
 
 
@@ -150,7 +153,8 @@ def common_columns(ours: Sequence[Column], theirs: Sequence[Column]) -> list[Col
     """Columns that hold both. Raises ValueError with what `theirs` has instead, as in "it lacks ..."."""
     others, common = {column.name: column for column in theirs}, []
     for column in ours or theirs:
-        if (other := others.pop(column.name, None)) is None:
+        other = others.pop(column.name, None)
+        if other is None:
             raise ValueError(f"it lacks the column {column.name!r}")
         schemas = [pa.schema({"": each.type}) for each in (column, other)]
         try:

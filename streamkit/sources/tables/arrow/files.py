@@ -51,6 +51,7 @@ def _outline(schema: pa.Schema, runs: list[Run], shapes: ItemShapes) -> FileOutl
 
 
 def add_group(runs: list[Run], start: int, rows: int, size: int, most: float) -> None:
+    """Add a group to the last of `runs`, or start a new run if that would pass `most` bytes."""
     if runs and runs[-1].size + size <= most:
         last = runs.pop()
         runs.append(Run(last.start, last.groups + 1, last.rows + rows, last.size + size))
@@ -59,7 +60,7 @@ def add_group(runs: list[Run], start: int, rows: int, size: int, most: float) ->
 
 
 def in_pieces(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-    """As Python's values, rows take many times the room, so only a few are made at once."""
+    """A batch in small slices. As Python's values, rows take many times the room, so few are made at once."""
     step = _rows_at_once(batch) if len(batch) else 1  # pyarrow crashes on the size of an empty union
     return (batch.slice(start, step) for start in range(0, len(batch), step))
 
@@ -76,6 +77,7 @@ class ParquetRows:
         self._footer = _footer(store, file)
 
     def outline(self) -> FileOutline:
+        """The file's columns and runs, from its footer. Only lists whose shapes are in doubt are read."""
         footer, runs, shapes, unpacked = self._footer, list[Run](), ItemShapes(), 0
         with open_file(self._store, self._file) as stream:
             parquet = pq.ParquetFile(stream, metadata=footer, buffer_size=RUN_BYTES, pre_buffer=False)
@@ -98,7 +100,9 @@ class ParquetRows:
                     if None not in shapes.get(path, ())
                     and (nested or any(leaf.startswith(f"{path[0]}.") for leaf in unsure))
                 }
-                for batch in self._batches(parquet, [number], sorted(names)) if names else ():
+                if not names:
+                    continue
+                for batch in self._batches(parquet, [number], sorted(names)):
                     survey(batch, [column for column in columns if column.name in names], shapes)
         return _outline(parquet.schema_arrow, runs, shapes)
 
@@ -123,7 +127,7 @@ class ParquetRows:
                 yield batch
 
     def _open(self, groups: range) -> IO[bytes]:
-        """Remote groups that are small come in one request, and not in one for each of their columns."""
+        """Open the file for these groups. Small remote ones come in one request for all their columns."""
         if self._store.folder or self._file.member:
             return open_file(self._store, self._file)
         parts = [self._footer.row_group(g).column(n) for g in groups for n in range(self._footer.num_columns)]
@@ -141,7 +145,7 @@ def _footer(store: Store, file: File) -> pq.FileMetaData:
 
 
 def _most(file: File) -> float:
-    """An archive's member is unpacked whole, and so is one run."""
+    """The most bytes in a run. An archive's member is unpacked whole, and so is one run."""
     return float("inf") if file.member else RUN_BYTES
 
 
@@ -161,6 +165,7 @@ class IpcRows:
         return open_file(self._store, self._file, RUN_BYTES)
 
     def outline(self) -> FileOutline:
+        """The file's columns and runs, from one pass over its batches."""
         runs, shapes, unpacked = list[Run](), ItemShapes(), 0
         with self._open() as stream:
             reader = _reader(stream)
@@ -202,7 +207,8 @@ def _record_batches(stream: Any, reader: Any, start: int | None) -> Iterator[tup
     if isinstance(reader, pa.ipc.RecordBatchFileReader):
         yield from ((n, reader.get_batch(n)) for n in range(start or 0, reader.num_record_batches))
         return
-    stream.seek(start := start or stream.tell())
+    start = start or stream.tell()
+    stream.seek(start)
     for batch in reader:
         yield start, batch
         start = stream.tell()

@@ -39,7 +39,7 @@ class ArrowReader(KeyedReader):
 
     @abstractmethod
     def batches(self, chunk: Chunk, only: list[str] | None = None) -> Iterable[pa.RecordBatch]:
-        """They need have `only` these columns."""
+        """A chunk's record batches. They may lack the columns that are not in `only`."""
 
     @abstractmethod
     def read_path(self, path: str) -> bytes:
@@ -53,7 +53,7 @@ class ArrowReader(KeyedReader):
         return self.values.by_column(batch, self.read_path, self.example)
 
     def read(self, chunk: Chunk, rows: np.ndarray) -> Iterator[Any]:
-        """A row at a time, which finds those that are at fault."""
+        """Convert these rows one at a time, which finds those that are at fault."""
         for numbers, batch in self._chosen(chunk, rows):
             for place, row in enumerate(numbers):
                 try:
@@ -64,6 +64,7 @@ class ArrowReader(KeyedReader):
                 yield found
 
     def batches_of(self, chunk: Chunk, rows: np.ndarray, most: int) -> Iterator[RowBatch]:
+        """Convert whole batches at once, and fall back on a row at a time after an error."""
         done = 0
         try:
             for numbers, batch in self._chosen(chunk, chunk.places(rows)):
@@ -94,6 +95,7 @@ class ArrowReader(KeyedReader):
 
 
 def taken(batch: pa.RecordBatch, rows: np.ndarray) -> pa.RecordBatch:
+    """These rows of a batch."""
     try:
         return batch.take(rows)
     except pa.ArrowNotImplementedError:  # views of text cannot be taken
@@ -102,13 +104,15 @@ def taken(batch: pa.RecordBatch, rows: np.ndarray) -> pa.RecordBatch:
 
 def labels_of(columns: Sequence[Column]) -> Meaning:
     """The classes that a `ClassLabel` among the columns names."""
-    if not (labels := class_labels(columns)):
+    labels = class_labels(columns)
+    if not labels:
         return Meaning({}, [])
     column = min(labels, key=lambda name: (name not in ("label", "labels"), "." in name))
     return Meaning({column: LABEL}, labels[column])
 
 
 def with_classes(source: ChunkedSource, columns: Sequence[Column]) -> ChunkedSource:
+    """The source, with the classes of a `ClassLabel` among its columns."""
     kinds, classes = labels_of(columns)
     for column in kinds:
         source.metadata, source.kinds = {"classes": classes}, kinds
@@ -129,7 +133,7 @@ class ArrowFileReader(ArrowReader):
             yield from with_fields(rows_in(self.store, file).batches(run, only), fields, chunk.first)
 
     def read_path(self, path: str) -> bytes:
-        """Someone else's file must not make us upload whatever it names."""
+        """Read the file that a cell names, if it is inside the source: another's table may name any file."""
         folder = self.store.folder and Path(self.store.url)  # as users write it, also on Windows
         is_inside = folder and Path(path).is_relative_to(folder)
         name = Path(path).relative_to(self.store.url).as_posix() if is_inside else path

@@ -61,8 +61,9 @@ def _shapes_and_values(array: pa.Array) -> tuple[np.ndarray, pa.Array] | None:
     count, owners, axes = len(array), np.arange(len(array)), []
     while is_list(array.type):
         lengths = pc.list_value_length(array).fill_null(0).to_numpy()
-        axes.append(axis := np.zeros(count, np.int64))
+        axis = np.zeros(count, np.int64)
         axis[owners] = lengths
+        axes.append(axis)
         array = array.flatten()
         if array.null_count or (axis[owners] != lengths).any():
             return None
@@ -79,7 +80,8 @@ def survey(batch: pa.RecordBatch, columns: Sequence[Column], found: ItemShapes) 
         array = _as_type(array, plain_type(array.type))
         for name in path[1:]:
             array = pc.struct_field(array, [array.type.get_field_index(name)])
-        if (parts := _shapes_and_values(array)) is None:
+        parts = _shapes_and_values(array)
+        if parts is None:
             found[path].add(None)
         elif parts[0].shape[1] > 1:
             found[path].update(map(tuple, parts[0][parts[0][:, 0] > 0, 1:].tolist()))
@@ -104,7 +106,7 @@ class ArrowValues:
     def by_column(
         self, batch: pa.RecordBatch, read_path: Callable[[str], bytes], wanted: Collection[str]
     ) -> dict[str, list[Any]]:
-        """`read_path` gets the file of a cell that has only its path."""
+        """The values of the `wanted` columns. `read_path` gets the file of a cell that has only its path."""
         return {
             name: self._values(_as_type(batch.column(name), kind), feature, (name,), read_path)
             for name, kind, feature in self.columns
@@ -126,13 +128,15 @@ class ArrowValues:
             while is_list(kind):
                 kind = kind.value_type
             return np.zeros(0, pa.array([], kind).to_numpy(zero_copy_only=False).dtype)
-        if kind in _NUMPY_SCALARS or getattr(kind, "unit", "") == "ns":
-            return _NUMPY_SCALARS[kind](0) if kind in _NUMPY_SCALARS else np.timedelta64(0, "ns")
+        if kind in _NUMPY_SCALARS:
+            return _NUMPY_SCALARS[kind](0)
+        if getattr(kind, "unit", "") == "ns":
+            return np.timedelta64(0, "ns")
         example = next((value for fits, value in _EXAMPLES.items() if fits(kind)), None)
         return {"Json": JsonValue(0), "Uuid": ""}.get(_type_of(feature), example)
 
     def _is_array(self, kind: pa.DataType, path: Path) -> bool:
-        """Inside a list that is no array, nothing is one."""
+        """Whether a list is stored as an array. Inside a list that is no array, nothing is one."""
         return "" not in path[1:] and fixed_axes(kind) is not None and None not in self.shapes.get(path, ())
 
     def _file(self, data: bytes, feature: Any, path: Path) -> Any:
@@ -141,6 +145,7 @@ class ArrowValues:
     def _values(
         self, array: pa.Array, feature: Any, path: Path, read_path: Callable[[str], bytes]
     ) -> list[Any]:
+        """One column's cells as the values of samples."""
         kind = array.type
         if holds_file(kind, feature):
             files = pc.struct_field(array, "bytes").to_pylist()
@@ -163,7 +168,9 @@ class ArrowValues:
         return _scalars(array, _type_of(feature), in_list="" in path[1:])
 
     def _arrays(self, array: pa.Array, feature: Any, path: Path) -> list[Any]:
-        if (parts := _shapes_and_values(array)) is None:
+        """A column of nested lists of numbers, as an array for each row."""
+        parts = _shapes_and_values(array)
+        if parts is None:
             raise ValueError(f"{'.'.join(path)} has a null inside it, or lists of unequal length")
         shapes, values = parts[0], parts[1].to_numpy(zero_copy_only=False)
         stated = feature.get("shape") if _type_of(feature) else None
@@ -188,6 +195,7 @@ def _type_of(feature: Any) -> str:
 
 
 def _scalars(array: pa.Array, feature_type: str, in_list: bool) -> list[Any]:
+    """A column of single values, in the types that keep their precision."""
     kind = array.type
     if getattr(kind, "unit", "") == "ns":  # finer than Python's own times
         numbers = array.view(pa.int64()).fill_null(0).to_numpy()
