@@ -30,6 +30,7 @@ from streamkit.stores.transfer.download import split
 from streamkit.threads import threaded
 from streamkit.tools.datasets import readable_at
 from streamkit.units import format_size, parse_count, parse_size, whole_number
+from streamkit.write.plan.cuts import shard_size_for
 
 _SAMPLES_WEIGHED = 8
 _NODES_COMPARED, _LONGEST_EXACT, _SHARDS_FOLLOWED = 4, 1_000_000, 64
@@ -42,12 +43,13 @@ class _StoredShard(NamedTuple):
     files: Sequence[ShardInfo]
     store: Store
 
-    def cut_to(self, samples: int) -> "_StoredShard":
-        def cut(file: FileInfo) -> FileInfo:
+    def scaled_to(self, samples: int) -> "_StoredShard":
+        def scaled(file: FileInfo) -> FileInfo:
             return file._replace(size=math.ceil(file.size * samples / self.files[0].samples))
 
         files = [
-            f._replace(samples=samples, raw=cut(f.raw), zipped=f.zipped and cut(f.zipped)) for f in self.files
+            f._replace(samples=samples, raw=scaled(f.raw), zipped=f.zipped and scaled(f.zipped))
+            for f in self.files
         ]
         return self._replace(files=files)
 
@@ -107,9 +109,7 @@ def forecast(
     if samples is not None:
         if len(parts) > 1 or parts[0].chosen is not None:
             raise ConfigError("--samples goes with one whole dataset. Leave it out, or leave out the others.")
-        fullest = max(shards, key=lambda shard: shard.files[0].samples)
-        whole, rest = divmod(samples - 1, fullest.files[0].samples)
-        shards = [fullest] * whole + [fullest.cut_to(rest + 1)]
+        shards = _grown(shards, samples)
         parts = [Part(np.array([shard.files[0].samples for shard in shards]), samples)]
     order = Order(parts, shuffle, dataset.shuffle_seed, window)
     plans = [BatchPlan(order, 0, 0, rank, ranks, batch_size) for rank in range(ranks)]
@@ -129,7 +129,8 @@ def forecast(
     # What the cache holds at an epoch's end serves the next, but for about half of the last window,
     # which is evicted before its turn comes.
     window_share = demand.least(per_lane=1) / demand.whole
-    later = min(1, max(1 - capacity / size, 0) * (1 + window_share / 2))
+    uncached_share = 0 if capacity >= demand.whole else max(1 - capacity / size, 0)
+    later = min(1, uncached_share * (1 + window_share / 2))
     return Forecast(
         samples=order.total,
         shards=len(shards),
@@ -144,6 +145,19 @@ def forecast(
         download_per_step=round(download / len(plans[0])),
         requests=requests,
     )
+
+
+def _grown(shards: Sequence[_StoredShard], samples: int) -> list[_StoredShard]:
+    """The shards that the same upload would make of so many `samples`. A trial's are seldom full."""
+    fullest = max(shards, key=lambda shard: shard.files[0].samples)
+    file, total = fullest.files[0], sum(shard.files[0].raw.size for shard in shards)
+    sample_bytes = file.raw.size / file.samples
+    limit = parse_size(file.size_limit or file.raw.size, "size_limit")
+    if limit == shard_size_for(total):  # the default, which follows the total
+        limit = shard_size_for(samples * sample_bytes)
+    full = fullest.scaled_to(max(file.samples, int(limit / sample_bytes)))
+    whole, rest = divmod(samples - 1, full.files[0].samples)
+    return [full] * whole + [fullest.scaled_to(rest + 1)]
 
 
 def _traffic(node: Sequence[BatchPlan], shards: Sequence[_StoredShard]) -> _Traffic:
@@ -240,6 +254,11 @@ def plan(
         return
     pace = "one step" if steps_per_second == 1 else f"{steps_per_second:g} steps"
     size = format_size
+    later = (
+        f"about {size(need.later_download)} in each later one"
+        if need.later_download
+        else "and nothing after it"
+    )
     name = "The mix" if len(streams) > 1 else streams[0].split or "The dataset"
     print(
         f"{name}: {need.samples:,} samples in {need.shards:,} shards, {size(need.stored)}; "
@@ -247,8 +266,7 @@ def plan(
         "On each node:\n"
         f"  RAM        up to {size(need.ram)} for batches of {size(need.batch)}\n"
         f"  Disk       {size(need.disk)} of cache (the least that works is {size(need.least_disk)})\n"
-        f"  Download   {size(need.first_download)} in the first epoch, "
-        f"about {size(need.later_download)} in each later one\n"
+        f"  Download   {size(need.first_download)} in the first epoch, {later}\n"
         f"  Requests   {need.requests:,} in the first epoch\n"
         f"  Bandwidth  {size(wanted)}/s in the first epoch, at {pace} a second"
     )
