@@ -20,7 +20,10 @@ from streamkit.reachable import reachable
 _LIBRARIES = {"jax": "JAX", "jaxlib": "JAX", "tensorflow": "TensorFlow"}
 #: The exit code of a worker that the watchdog has ended.
 HUNG = 86
-_CHECKS, _PAUSE, _IDLE = 10, 0.3, 0.01  # the last two in seconds: of the clock, and of the CPU
+# A worker has hung if, in `_CHECKS` pauses in a row, it uses under `_IDLE` seconds of CPU inside a library.
+_CHECKS = 10
+_PAUSE = 0.3  # seconds
+_IDLE = 0.01
 
 
 def is_risky(context: Any) -> bool:
@@ -30,6 +33,7 @@ def is_risky(context: Any) -> bool:
 
 
 def _packages(value: Any) -> Iterator[str]:
+    """The names of the modules that `value` comes from or may import."""
     if type(value) is ModuleType:
         yield value.__name__
     elif type(value) is FunctionType:
@@ -41,9 +45,12 @@ def _packages(value: Any) -> Iterator[str]:
 
 def would_hang(context: Any, user_code: Iterable[Any], remedy: str) -> bool:
     """Whether workers could not run `user_code`. If so it warns, and the caller runs the code itself."""
-    for value in reachable(user_code, avoid=()) if is_risky(context) else ():
+    if not is_risky(context):
+        return False
+    for value in reachable(user_code, avoid=()):
         for name in _packages(value):
-            if (package := name.partition(".")[0]) in _LIBRARIES and package in sys.modules:
+            package = name.partition(".")[0]
+            if package in _LIBRARIES and package in sys.modules:
                 warnings.warn(
                     f"Your code uses {_LIBRARIES[package]}, which hangs in a forked worker, so it runs in "
                     f"this process instead. {remedy}",

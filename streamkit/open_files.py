@@ -10,17 +10,20 @@ from streamkit import system
 
 
 def most_shards() -> int:
-    """As many again may be in the middle of a read, and one that is mapped takes two descriptors."""
+    """How many shards may stay open.
+
+    As many again may be in the middle of a read, and one that is mapped takes two descriptors.
+    """
     return max(4, min(256, _free() // 10))
 
 
 def most_downloads() -> int:
-    """Each takes a claim and a file."""
+    """How many downloads may run at once. Each takes a claim and a file."""
     return max(2, _free() // 16)
 
 
 def most_connections() -> int:
-    """To one server. The drivers' pools hold 64 at least."""
+    """How many connections one server may get. The drivers' pools hold 64 at least."""
     return max(4, min(64, _free() // 8))
 
 
@@ -30,5 +33,5 @@ def _free() -> int:
 
 @lru_cache(1)
 def _count_free(allowed: int, moment: int) -> int:
-    """`moment` is only there to end the caching."""
+    """The free descriptors. Counting is slow, so calls with the same `moment` share the answer."""
     return system.free_descriptors(allowed)

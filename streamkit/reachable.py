@@ -24,7 +24,10 @@ _WRAPPERS = {MethodType, BuiltinMethodType, partial, staticmethod, classmethod, 
 
 
 def reachable(functions: Iterable[Any], avoid: Collection[Any]) -> Iterator[Any]:
-    """Each object once, in an order that is the same in every process. Libraries' code is not followed."""
+    """Every object that the functions can reach, except by way of those in `avoid`.
+
+    Each object once, in an order that is the same in every process. Libraries' code is not followed.
+    """
     waiting, seen = list(functions), {id(value): value for value in avoid}
     # A user's own project may be installed like a library.
     own = {_package(value) for value in waiting if isinstance(value, FunctionType | MethodType)}
@@ -44,6 +47,7 @@ def settings_of(functions: Iterable[Any]) -> list[Any]:
 
 
 def _setting(value: Any) -> Any:
+    """What stands for one object when `settings_of` are compared."""
     kind = type(value)
     if kind in _PLAIN:
         return value
@@ -59,6 +63,7 @@ def _setting(value: Any) -> Any:
 
 
 def _held_by(value: Any, own: Collection[str]) -> Iterable[Any]:
+    """The objects that `value` refers to. The code of the `own` packages is followed even if installed."""
     kind = type(value)
     if kind in _WRAPPERS:
         return gc.get_referents(value)
@@ -80,17 +85,20 @@ def _held_by(value: Any, own: Collection[str]) -> Iterable[Any]:
 
 
 def _attributes(value: Any) -> Iterator[Any]:
-    """Read without running any of the object's own code."""
+    """The values of an object's attributes, read without running any of its own code."""
     with suppress(AttributeError):
         yield from list(object.__getattribute__(value, "__dict__").values())
     for base in type(value).__mro__:
-        for slot in vars(base).values() if "__slots__" in vars(base) else ():
+        if "__slots__" not in vars(base):
+            continue
+        for slot in vars(base).values():
             if isinstance(slot, MemberDescriptorType):
                 with suppress(AttributeError):
                     yield slot.__get__(value)
 
 
 def _used_by(function: FunctionType, own: Collection[str]) -> Iterator[Any]:
+    """A function's defaults, attributes and closure, and the globals that it names."""
     yield from (function.__defaults__, function.__kwdefaults__, *vars(function).values())
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # it is empty
@@ -116,6 +124,7 @@ def _package(value: Any) -> str:
 
 @cache
 def _is_library(package: str) -> bool:
+    """Whether a package is the standard library's, streamkit or installed, and so not the user's own code."""
     file = getattr(sys.modules.get(package), "__file__", None) or ""
     standard = package in sys.stdlib_module_names or package == "streamkit"
     if package in ("__main__", "__mp_main__"):
@@ -126,7 +135,7 @@ def _is_library(package: str) -> bool:
 
 
 def code_of(function: Any) -> list[Any]:
-    """What shows that a function was edited. Its results show most changes to what it calls."""
+    """A description of a function that changes when it is edited: its bytecode, and its simple settings."""
 
     def describe(item: Any) -> Any:
         if isinstance(item, CodeType):

@@ -98,7 +98,7 @@ class Cancellation:
             _cancellation.reset(token)
 
     def cancel(self) -> None:
-        """Returns once the other threads have left their `awaited` blocks."""
+        """Cancel the work, and wait until the other threads have left their `awaited` blocks."""
         self.cancelled = True
         for sleeper in list(self._sleepers):
             sleeper.set()
@@ -124,6 +124,7 @@ class Cancellation:
             finished.set()
 
     def wait(self, future: Future[Any], timeout: float | None) -> bool:
+        """Whether `future` was done within `timeout` seconds. Raises `Cancelled` as soon as that comes."""
         sleeper = _Signal()
         self._sleepers.add(sleeper)
         try:
@@ -141,7 +142,7 @@ _cancellation = ContextVar("cancellation", default=_NEVER)
 
 
 def cancellation() -> Cancellation:
-    """The one that this thread works under."""
+    """The cancellation that this thread works under."""
     return _cancellation.get()
 
 
@@ -151,10 +152,12 @@ def wait(future: Future[Any], timeout: float | None = None) -> bool:
 
 
 def sleep(seconds: float) -> None:
+    """`time.sleep`, but a cancellation ends it."""
     wait(Future(), seconds)
 
 
 def result_of(future: Future[B]) -> B:
+    """`future.result()`, but a cancellation ends the wait."""
     wait(future)
     return future.result()
 

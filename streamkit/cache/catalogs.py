@@ -42,15 +42,17 @@ def _download(origin: Origin, info: FileInfo, path: Path) -> None:
 
 
 def _open_if_sound(path: Path, info: FileInfo, stack: ExitStack) -> IO[bytes] | None:
+    """The file, open until `stack` closes; or None if it is missing or fails its hash."""
     with suppress(OSError, ValueError):
-        _check(file := stack.enter_context(system.open_reader(path)), info)
+        file = stack.enter_context(system.open_reader(path))
+        _check(file, info)
         return file
     return None
 
 
 @contextmanager
 def open_catalog(origin: Origin, info: FileInfo, cache: CacheFolder) -> Iterator[IO[bytes]]:
-    """The checked file. It is read in place, or through the cache unless it is larger than that."""
+    """Open and verify a catalog: in place, or through the cache unless it is too large for that."""
     name, folder = extract_of(info.hashes[OWN_HASH]), origin.stores[0].folder
     path = folder / info.name if folder else cache.file(name, "part")
     with ExitStack() as stack:
@@ -71,21 +73,29 @@ def open_catalog(origin: Origin, info: FileInfo, cache: CacheFolder) -> Iterator
 
 
 def keeps_catalogs(cache: CacheFolder) -> bool:
+    """Whether any catalog was ever built into this cache."""
     return (cache.path / _KEPT).exists()
 
 
 def _kept_in(origin: Origin, cache: CacheFolder) -> Path:
-    """Named after the shards' contents or versions, so that any change to the dataset leaves it behind."""
+    """The folder for a catalog that was built on this machine.
+
+    Named after the shards' contents or versions, so that any change to the dataset leaves it behind.
+    """
     names = [origin.cache_name(shard) for shard in range(len(origin.index.shards))]
     names += [shard.raw.name for column in origin.index.added.values() for shard in column.shards]
     return cache.path / _KEPT / xxh3_64_hexdigest(" ".join(names).encode())
 
 
 def keep_catalog(origin: Origin, cache: CacheFolder, info: FileInfo, data: Buffer) -> Path:
-    """For a dataset whose store cannot take it. It cost a pass over the data, so it is never evicted."""
+    """Save the catalog of a dataset whose store cannot take it.
+
+    It cost a pass over the data, so it is never evicted.
+    """
     with cache.explained():
         cache.prepare()
-        (folder := _kept_in(origin, cache)).mkdir(parents=True, exist_ok=True)
+        folder = _kept_in(origin, cache)
+        folder.mkdir(parents=True, exist_ok=True)
         for earlier in folder.iterdir():
             system.remove(earlier)
         (folder / info.name).write_bytes(data)  # one that is cut short fails its hash

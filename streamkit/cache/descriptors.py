@@ -35,6 +35,7 @@ system.at_fork(
 
 
 def own(opener: Callable[[], int]) -> int:
+    """Open a descriptor with `opener`, and keep it from forked children until `close` or `disown`."""
     with _guard:
         fd = opener()
         _owned.add(fd)
@@ -48,7 +49,7 @@ def disown(fd: int) -> None:
 
 def close(fd: int) -> None:
     with _guard:
-        _owned.discard(fd)
+        disown(fd)
         os.close(fd)
 
 
@@ -68,9 +69,10 @@ def hold(path: Path) -> int:
 
 @contextmanager
 def turn_at(path: Path) -> Iterator[None]:
-    """Raises BlockingIOError, with no system call, if another thread of this process has the turn.
+    """Let one thread of this process at a time try the lock at `path`. The others get BlockingIOError.
 
-    Where opening a file is slow, as on Windows, dozens of threads that try a lock would starve its holder.
+    That takes no system call. Where opening a file is slow, as on Windows, dozens of threads that try a lock
+    would starve its holder.
     """
     name, ours = str(path), object()  # text is hashed and compared without letting another thread in
     try:
@@ -103,4 +105,5 @@ def is_at(fd: int, path: Path) -> bool:
 
 
 def is_ours(path: Path) -> bool:
+    """Whether this process holds `path`."""
     return any(is_at(fd, path) for fd in list(_owned))

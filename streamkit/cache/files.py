@@ -20,7 +20,7 @@ from streamkit.units import MB
 
 
 def trailer_size(info: ShardInfo) -> int:
-    """Other writers' shards are cached with a checksum per sample after their end."""
+    """The bytes that the cache appends to a shard: a checksum per sample, if its header has none."""
     return 0 if info.header_hash else 8 * info.samples
 
 
@@ -32,9 +32,11 @@ def chunks(fd: int) -> Iterator[bytes]:
 
 
 def read_exactly(fd: int, start: int, end: int) -> bytes:
+    """The bytes from `start` to `end`. Raises ValueError if the file is shorter."""
     data = system.read_at(fd, end - start, start)
     while len(data) < end - start:  # one call gives at most 2 GB
-        if not (more := system.read_at(fd, end - start - len(data), start + len(data))):
+        more = system.read_at(fd, end - start - len(data), start + len(data))
+        if not more:
             raise ValueError("it is cut short")
         data += more
     return data
@@ -78,7 +80,8 @@ class OpenShard:
 
     def map(self) -> mmap.mmap:
         """The file in memory, while a caller keeps it. Threads share it, as it takes a descriptor."""
-        if (mapped := self._map() if self._map else None) is None:
+        mapped = self._map() if self._map else None
+        if mapped is None:
             mapped = mmap.mmap(self.fd, 0, access=mmap.ACCESS_READ)
             self._map = weakref.ref(mapped)
         return mapped
@@ -88,6 +91,7 @@ class OpenShard:
             raise ValueError("it changed while it was being read")
 
     def check(self, row: int, checksum: int) -> None:
+        """Verify a sample that was just read: by its checksum, or else by the file being unchanged."""
         if self.checksums is None:
             self.check_unchanged()
         elif self.checksums[row] != checksum:

@@ -57,16 +57,17 @@ _Files = defaultdict[str, set[str]]
 
 
 def _entries(files: _Files) -> set[str]:
+    """The names that count against the limit."""
     return files["shard"] | files["part"] | files["claim"] | files["lease"]
 
 
 def size_of(name: str) -> int:
-    """0 for an extract."""
+    """The size that a cache name states, which is 0 for an extract."""
     return int(name[17:])
 
 
 def extract_of(name: str) -> str:
-    """It begins like the shard's own name, so that leases speak for both."""
+    """The name of a shard's extract. It begins like the shard's own, so that leases cover both."""
     return f"{name[:16]}-0"
 
 
@@ -80,7 +81,10 @@ def _is_extract(name: str) -> bool:
 
 
 def _default_base() -> str:
-    """A cluster's home folder is shared and small, so there the cache goes to the machine's own disk."""
+    """The folder that holds the cache, where the user names none.
+
+    A cluster's home folder is shared and small, so there the cache goes to the machine's own disk.
+    """
     usual = platformdirs.user_cache_dir("streamkit")
     return tempfile.gettempdir() if system.is_network_disk(Path(usual)) else usual
 
@@ -154,6 +158,7 @@ class CacheFolder:
 
     @contextmanager
     def explained(self) -> Iterator[None]:
+        """Turn an OSError into a CacheError that names the folder and says what to do."""
         try:
             yield
         except StreamkitError:
@@ -169,13 +174,20 @@ class CacheFolder:
             ) from None
 
     def used(self) -> int:
+        """The bytes that count against the limit now."""
         return self._charge(_entries(self._list()))
 
+    def current_capacity(self) -> int:
+        """`capacity`, given what the folder holds now."""
+        with self.explained():
+            return self.capacity(self.used())
+
     def _charge(self, names: Iterable[str]) -> int:
-        """What these count against the limit."""
+        """The bytes that these names count against the limit."""
         return sum(self._size(name) if name[17] == "0" else size_of(name) for name in names)
 
     def _size(self, name: str) -> int:
+        """The bytes of an extract, or of a shard whose name only estimates its size."""
         if _is_extract(name):
             return self._extract_size(name)
         with suppress(OSError):
@@ -183,7 +195,7 @@ class CacheFolder:
         return max(size_of(name), self._extract_size(name))
 
     def _extract_size(self, name: str) -> int:
-        """What it holds; or what it will hold, which its claim says."""
+        """The bytes that an extract holds, or that its claim says it will hold."""
         held = claimed = 0
         with suppress(OSError):
             held = system.disk_use(self.file(name, "part"))
@@ -208,12 +220,13 @@ class CacheFolder:
                     raise
                 if self._quota < began_under:  # all the downloads that were under way meet it at once
                     continue
-                if not (held := self._disk_use()):
+                held = self._disk_use()
+                if not held:
                     raise
-            is_news = self._quota == math.inf
+            is_first = self._quota == math.inf
             # The rest is left for the user's checkpoints.
             self._quota = min(self._quota, _SHARE_OF_QUOTA * min(held, began_under))
-            if is_news:
+            if is_first:
                 log.warning(
                     "The cache %s has met a disk quota, and keeps to %s.", self.path, format_size(self._quota)
                 )
@@ -235,7 +248,8 @@ class CacheFolder:
         One that is not `needed` yet displaces nothing that will be read soon, and may get False instead.
         `on_room` is called once it has its room, through this claim or another's.
         """
-        if (fd := self._take_claim(name, needed, True, on_room, growth)) is None:
+        fd = self._take_claim(name, needed, may_evict=True, on_room=on_room, growth=growth)
+        if fd is None:
             yield False
             return
         try:
@@ -272,6 +286,7 @@ class CacheFolder:
         on_room: Callable[[], None] = _nothing,
         growth: int = 0,
     ) -> int | None:
+        """Make room for `name` and lock its claim. Gives the descriptor, or None if there is no room."""
         path = self.file(name, "claim")
         # Holders wait for nothing but the store, so this cannot deadlock.
         for _ in attempts(path):
@@ -292,6 +307,7 @@ class CacheFolder:
         return None
 
     def _hold_claim(self, name: str, growth: int) -> int:
+        """Lock a claim, and write into it the size that a growing extract will reach."""
         size = growth and self._extract_size(name) + growth
         fd = descriptors.hold(self.file(name, "claim"))
         if size:
@@ -305,7 +321,7 @@ class CacheFolder:
         while True:
             with self._locked() as lock:
                 counted = any(self.file(name, kind).exists() for kind in ("shard", "part", "claim"))
-                size = growth or size_of(name) * (not counted)
+                size = growth or (0 if counted else size_of(name))
                 victims = self._victims(lock, name, size, needed) if size else []
                 if not (victims and may_evict):
                     yield victims == []
@@ -313,6 +329,7 @@ class CacheFolder:
             self._evict(victims)
 
     def _release(self, name: str, fd: int, keep_part: bool = False) -> None:
+        """End a claim, and remove the unfinished download unless told to keep it."""
         path = self.file(name, "claim")
         try:
             with suppress(OSError):
@@ -360,13 +377,15 @@ class CacheFolder:
         with suppress(OSError), self._room_for(name, needed=False) as found:
             self._announce()
             if found:
-                fd = descriptors.hold(path := self.file(name, "lease"))
+                path = self.file(name, "lease")
+                fd = descriptors.hold(path)
                 with suppress(OSError):
                     os.write(fd, data)
                 return path, fd
         return None
 
     def contents(self) -> list[CachedShard]:
+        """Every shard and extract in the cache."""
         files = self._list()
         paths = {name: self.file(name) for name in files["shard"]}
         paths |= {name: self.file(name, "part") for name in filter(_is_extract, files["part"])}
@@ -389,11 +408,14 @@ class CacheFolder:
 
     @contextmanager
     def _locked(self, grace: float = 0) -> Iterator[int]:
-        for _ in attempts(path := self.path / "lock", grace):
+        """Hold the folder's lock. Gives the descriptor of its file, which stores the running total."""
+        path = self.path / "lock"
+        for _ in attempts(path, grace):
             with ExitStack() as stack:
                 try:
                     stack.enter_context(descriptors.turn_at(path))
-                    stack.callback(descriptors.close, fd := self._hold_lock(path))
+                    fd = self._hold_lock(path)
+                    stack.callback(descriptors.close, fd)
                 except BlockingIOError:
                     continue
                 yield fd
@@ -444,10 +466,10 @@ class CacheFolder:
         if not many or used + size > self.capacity(used, self._ceiling if recent else None):
             files, self._listed_at = self._sweep(), time.monotonic()
             many = len(_entries(files)) > _QUICK_TO_LIST
-            used = self._charge(_entries(files)) + _TOTAL_BYTES * many
+            used = self._charge(_entries(files)) + (_TOTAL_BYTES if many else 0)
             capacity, evictable = self._share(files, used)
             if used + size > capacity:
-                spare = self.capacity(used) // 100 * many
+                spare = self.capacity(used) // 100 if many else 0
                 names = [other for other in evictable if other != name]
                 return self._choose(names, files, capacity, used + size - capacity, spare, needed)
         if many:
@@ -477,7 +499,10 @@ class CacheFolder:
     def _choose(
         self, names: list[str], files: _Files, capacity: int, excess: int, spare: int, needed: bool
     ) -> list[str] | None:
-        """Those that free `excess` bytes, and `spare` more if that is harmless."""
+        """Those of `names` to evict: enough to free `excess` bytes, and `spare` more if harmless.
+
+        As in Belady's algorithm, what will be read last goes first. Gives None if too little can be freed.
+        """
         if self._must_let_others_catch_up(files):
             return None
         distance, kept = leases.rate(names, map(self._read, files["lease"]))
@@ -493,7 +518,7 @@ class CacheFolder:
         victims, freed = [], 0
         for place in np.lexsort((-age, age == 0, -distance, spared, filled, kept)):
             is_precious = kept[place] or spared[place]
-            if freed >= excess + spare * (not is_precious):
+            if freed >= excess + (0 if is_precious else spare):
                 break
             if (is_precious and not needed) or (kept[place] and self._is_downloading(files)):
                 break
@@ -520,6 +545,7 @@ class CacheFolder:
         return any(own.outruns(other) for own in ours for other in theirs)
 
     def _read(self, lease: str) -> bytes:
+        """The contents of a lease, or nothing if it has gone."""
         try:
             return system.read_locked(self.file(lease, "lease"))
         except OSError:

@@ -48,7 +48,10 @@ class _ThreadMaps(threading.local):
         self._samples = 0
 
     def mapped(self, files: list[OpenShard], samples: int) -> list[_MappedShard]:
-        """Only the shards being read stay mapped, since their pages count as this process's."""
+        """Map `files`, from which so many `samples` are about to be read, and unmap idle shards.
+
+        Only the shards being read stay mapped, since their pages count as this process's.
+        """
         self._samples += samples
         maps = self._maps
         found = [maps.get(file) or maps.setdefault(file, _MappedShard(file)) for file in files]
@@ -65,10 +68,12 @@ _thread = _ThreadMaps()
 
 
 def gather(files: Mapping[int, OpenShard], shards: Ints, rows: Ints) -> PackedSamples:
-    """Raises ValueError or OSError if any sample is damaged.
+    """Copy these rows of these shards into one buffer, and verify them.
 
-    The shards are mapped, but only the kernel touches them: it gives an error for a file that has been
-    cut short, where this process would get a bus error.
+    Raises ValueError or OSError if any sample is damaged.
+
+    The shards are mapped, but only the kernel touches them: it gives an error for a file that has been cut
+    short, where this process would get a bus error.
     """
     numbers, order = sorted(files), np.argsort(shards)
     cuts = [*np.searchsorted(shards[order], numbers).tolist(), len(rows)]

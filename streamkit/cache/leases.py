@@ -35,6 +35,7 @@ class Progress(NamedTuple):
 
     @staticmethod
     def of(lease: bytes) -> "Progress | None":
+        """The header of a lease, or None if the lease is cut short."""
         is_whole = len(lease) >= _HEADER.size and not (len(lease) - _HEADER.size) % _ROW.itemsize
         return Progress(*_HEADER.unpack_from(lease)) if is_whole else None
 
@@ -45,15 +46,17 @@ class Progress(NamedTuple):
 
 
 def tag_of(name: str) -> int:
+    """The number by which leases name a shard and its extract."""
     return int(name[:8], 16)
 
 
 def size_for(visits: int) -> int:
+    """The bytes of a lease that lists so many visits."""
     return _HEADER.size + visits * _ROW.itemsize
 
 
 def encode(tags: Tags, first: Ints, last: Ints) -> bytes:
-    """The rows that follow the header."""
+    """The rows that follow a lease's header: a shard's tag, and the first and last position of a visit."""
     rows = np.empty(len(tags), _ROW)
     rows["tag"], rows["first"] = tags, first
     rows["last"] = np.nextafter(last.astype(np.float32), np.float32(np.inf))  # rounding must not end it early
@@ -67,7 +70,8 @@ def rate(names: list[str], leases: Iterable[bytes]) -> tuple[NDArray[np.float64]
     distance = np.full(len(known), np.inf)
     near, begun, pending = (np.zeros(len(known), bool) for _ in range(3))
     for lease in leases:
-        if (progress := Progress.of(lease)) is None:
+        progress = Progress.of(lease)
+        if progress is None:
             continue
         now, horizon, end, *_ = progress
         rows = np.frombuffer(lease, _ROW, offset=_HEADER.size)

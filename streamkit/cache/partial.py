@@ -33,7 +33,7 @@ class Head(NamedTuple):
 
     @staticmethod
     def read(info: ShardInfo, read: Callable[[int, int], bytes]) -> "Head":
-        """Raises ValueError if it is damaged."""
+        """Parse a header by way of `read(start, end)`. Raises ValueError if it is damaged."""
         pieces = []
 
         def read_and_keep(start: int, end: int) -> bytes:
@@ -44,12 +44,13 @@ class Head(NamedTuple):
 
     @staticmethod
     def in_file(info: ShardInfo, fd: int | None) -> "Head | None":
+        """The header that an open file holds, or None if it has no sound one."""
         with suppress(ValueError):
             return None if fd is None else Head.read(info, partial(read_exactly, fd))
         return None
 
     def missing(self, rows: Iterable[int], fd: int | None) -> list[Span]:
-        """The bytes of those `rows`, which rise, that the file lacks. Spans that touch are joined."""
+        """The byte spans of those `rows`, in ascending order, that the file lacks. Neighbours are joined."""
         spans: list[Span] = []
         for row in rows:
             if fd is None or not _is_sound(self.header, fd, row):
@@ -60,6 +61,7 @@ class Head(NamedTuple):
 
 
 def _is_sound(header: Header, fd: int, row: int) -> bool:
+    """Whether the file holds a sample that matches its checksum."""
     assert header.checksums is not None
     with suppress(ValueError):
         data = read_exactly(fd, header.offsets[row], header.offsets[row + 1])
@@ -101,7 +103,7 @@ def has_ranges(info: ShardInfo, store: Store) -> bool:
 
 
 def range_requests(rows: Ints) -> int:
-    """One for the header, and one for each run of rows that touch."""
+    """The requests that these rows take: one for the header, and one for each run of neighbours."""
     return 1 + int((np.diff(rows, prepend=-2) > 1).sum())
 
 

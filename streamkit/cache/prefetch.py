@@ -62,8 +62,7 @@ class Prefetcher:
         self._shards: ShardFiles = weakref.proxy(shards)
         self._cancellation, lock = cancellation, threading.RLock()
         self._changed = threading.Condition(lock)  # notified when a download has ended
-        with shards.cache.explained():
-            capacity = shards.cache.capacity(shards.cache.used())
+        capacity = shards.cache.current_capacity()
         self._horizon = sizing.horizon(demand, plan.order, capacity, in_flight)
         self._lead = sizing.lead(demand, plan, capacity, self._horizon)
         # Where the dataset only just fits, a lease would push out a shard, and nothing else will.
@@ -90,9 +89,9 @@ class Prefetcher:
             self._started = True
             self._wake()
 
-    def foresee(self, visits: Visits, rows_of: RowsOf | None) -> None:
+    def add_visits(self, visits: Visits, rows_of: RowsOf | None) -> None:
         """Add later visits to files. Without `rows_of` they only steer eviction."""
-        visits = Visits(*(column[self._shards.cached_sizes[visits.shards] > 0] for column in visits))
+        visits = visits.where(self._shards.cached_sizes[visits.shards] > 0)
         with self._changed:
             self._visits = Visits.join([self._visits, visits])
             if rows_of:
@@ -104,9 +103,8 @@ class Prefetcher:
     def publish(self, epoch: int, start: int, end: int) -> None:
         """Tell the cache what is foreseen, and that the `epoch` being read runs from `start` to `end`."""
         with self._changed:
+            self._visits = self._visits.where(self._visits.last >= min(start, self._now))
             shards, first, last = self._visits
-            kept = last >= min(start, self._now)
-            self._visits = shards, first, last = Visits(shards[kept], first[kept], last[kept])
         if not self._publishes:
             return
         header = leases.Progress(self._now - start, self._horizon, end - start, epoch, self._lead).to_bytes()
@@ -115,8 +113,8 @@ class Prefetcher:
             lease = self._shards.cache.lease(header + rows)
             with self._changed:
                 if not self._cancellation.cancelled:
-                    self._lease, lease, self._base, self._end = lease, self._lease, start, end
-                    self._epoch = epoch
+                    self._lease, lease = lease, self._lease  # it is the old one that ends
+                    self._epoch, self._base, self._end = epoch, start, end
             _end_lease(lease)
 
     def move_to(self, position: int) -> None:
@@ -125,15 +123,15 @@ class Prefetcher:
             self._next = position
             self._advance()
 
-    def take(self, times: Ints, at_hand: bool) -> tuple[int, float]:
+    def take(self, times: Ints, is_on_disk: bool) -> tuple[int, float]:
         """Wait until the first of `times` can be read. Says how many can, and the seconds that it waited.
 
-        Samples that are `at_hand` need no shard. `done` must follow.
+        Samples that are `is_on_disk` need no shard. `done` must follow.
         """
         first, waited = int(times[0]), 0.0
         with self._changed:
             self.move_to(first)
-            while not at_hand and self._frontier <= first:
+            while not is_on_disk and self._frontier <= first:
                 self._cancellation.check()
                 if self._error:
                     raise self._error
@@ -141,18 +139,21 @@ class Prefetcher:
                 system.keyboard_wait(self._changed.wait)
                 waited += time.perf_counter() - began
             frontier = self._frontier
-            count = len(times) if at_hand or times[-1] < frontier else int(np.searchsorted(times, frontier))
+            count = (
+                len(times) if is_on_disk or times[-1] < frontier else int(np.searchsorted(times, frontier))
+            )
             self._reading.append(first)
             self._next = int(times[count - 1]) + 1
         return count, waited
 
     def done(self, times: Ints) -> None:
+        """Note that the samples which `take` let through have been read."""
         with self._changed:
             self._reading.remove(times[0])
             self._advance()
 
     def _advance(self) -> None:
-        """Call with the lock held."""
+        """Move past what has been read, and say so in the lease. Call with the lock held."""
         now = min([self._next, *self._reading])  # every position before it has been read
         if now > self._now:
             self._now = now
@@ -169,7 +170,7 @@ class Prefetcher:
         return min((visit.first for visit in (*self._running, *self._waiting[:1])), default=math.inf)
 
     def close(self) -> None:
-        """Call after the cancellation has come."""
+        """Wake the threads, and withdraw the lease. Call it after the cancellation has come."""
         with self._changed:
             lease, self._lease = self._lease, None
             self._wanted.notify_all()
@@ -177,7 +178,10 @@ class Prefetcher:
         _end_lease(lease)
 
     def _most_running(self) -> int:
-        """Enough to keep a process's connections busy. Few at first, as those are the ones waited for."""
+        """How many files to fetch at once.
+
+        Enough to keep a process's connections busy. Few at first, as those are the ones waited for.
+        """
         few = 8 if self._largest < 16 * MB else 4
         if not self._warm or all(origin.stores[0].serves_ranges is False for origin in self._shards.origins):
             return few
@@ -192,6 +196,7 @@ class Prefetcher:
             threading.Thread(target=self._work, name="streamkit-fetch", daemon=True).start()
 
     def _is_due(self) -> bool:
+        """Whether the next waiting file should be fetched now. Call with the lock held."""
         if not self._waiting or not self._started or self._error or self._cancellation.cancelled:
             return False
         distance = self._waiting[0].first - self._now
@@ -202,6 +207,7 @@ class Prefetcher:
         return distance <= 0 or self._now >= self._paused_until
 
     def _work(self) -> None:
+        """A thread's loop: fetch each file as it falls due, and put back one that failed or had no room."""
         while True:
             with self._changed:
                 self._wanted.wait_for(lambda: self._cancellation.cancelled or self._is_due())
@@ -238,6 +244,7 @@ class Prefetcher:
                 self._changed.notify_all()
 
     def _fetch(self, visit: _Visit, needed: bool, due: float) -> bool:
+        """Fetch a visit's file, or only its rows. False if the cache has no room yet."""
         files = self._shards
         # Where it may be evicted, a whole file does not stand in for the extract that would stay.
         is_settled = files.fit and files.is_local(visit.file)
@@ -247,6 +254,7 @@ class Prefetcher:
         return files.fetch(Fetch(visit.file, rows, needed, due, partial(self._placed, visit)))
 
     def _placed(self, visit: _Visit) -> None:
+        """Let the next file ask for room, since this one has its own or has given up."""
         with self._changed:
             if self._placing is visit:
                 self._placing = None

@@ -48,7 +48,7 @@ system.at_fork(after_in_child=_after_fork)
 
 
 def unpacking() -> threading.Semaphore:
-    """Hold it while a whole shard is in RAM."""
+    """The semaphore to hold while a whole shard is in RAM."""
     return _unpacking
 
 
@@ -99,7 +99,7 @@ class Origin:
 
     @property
     def stored_names(self) -> Sequence[str]:
-        """All its columns, whether they are read or not."""
+        """The names of all the dataset's columns, whether they are read or not."""
         return self.index.joined.schema.names
 
     @property
@@ -108,14 +108,15 @@ class Origin:
         return "write the dataset with smaller shards"
 
     def with_columns(self, wanted: Sequence[Any] | None) -> "Origin":
-        """One whose shards have at least these columns, or all."""
+        """An origin whose shards have at least these columns, or all. MDS shards always have all."""
         return self
 
     def describe(self, shard: int, row: int) -> str:
+        """Where a sample is stored, for a message."""
         return f"row {row} of {self.stores[0].url_of(self.index.shards[shard].stored.name)}"
 
     def open_cached(self, shard: int, path: Path) -> OpenShard:
-        """Raises ValueError if the file is damaged."""
+        """Open a shard's copy in the cache. Raises ValueError if the file is damaged."""
         return OpenShard(path, self.index.shards[shard], trailer_size(self.index.shards[shard]))
 
     def of(self, layer: Index) -> "Origin":
@@ -131,7 +132,10 @@ class Origin:
         return damaged(self.stores[0], self.index.shards[shard], cause)
 
     def _find_versions(self) -> dict[str, str]:
-        """Without hashes, a rewritten dataset can have the same index, so the store must tell them apart."""
+        """The store's version of each shard that has no hash, by name.
+
+        Without hashes, a rewritten dataset can have the same index, so the store must tell them apart.
+        """
         store = self.stores[0]
         names = [
             (info.raw if here else info.stored).name
@@ -158,6 +162,7 @@ class Origin:
         return {name: listed.get(name, "") for name in names}
 
     def cache_name(self, shard: int) -> str:
+        """A shard's name in the cache: a hash of its contents or of its version, and its size."""
         info = self.index.shards[shard]
         kind = best_hash(info.raw.hashes)
         if kind is None:
@@ -169,7 +174,7 @@ class Origin:
         return f"{xxh3_64_hexdigest(identity.encode(errors='replace'))}-{size}"
 
     def open_in_place(self, shard: int) -> OpenShard:
-        """Raises ValueError if the file is damaged."""
+        """Open a shard where it is stored. Raises ValueError if the file is damaged."""
         assert self._folder is not None
         info = self.index.shards[shard]
         try:
@@ -192,7 +197,7 @@ class Origin:
         )
 
     def download_head(self, shard: int, due: float) -> Head:
-        """Raises `RangesFailed`."""
+        """Fetch a shard's header by range, or raise `RangesFailed`."""
         info = self.index.shards[shard]
 
         def read(store: Store, start: int, end: int) -> bytes:
@@ -274,6 +279,7 @@ class Origin:
         return download.received
 
     def _check_unhashed(self, store: Store, info: ShardInfo, fd: int) -> None:
+        """Verify a download that has no hash in the index, by what the store says of the file."""
         entry, opened = interruptibly(lambda: store.stat(info.stored.name)), self._versions[info.stored.name]
         if store is self.stores[0] and opened and entry.version != opened:
             raise ValueError("it changed after the dataset was opened")
@@ -289,6 +295,8 @@ def _request_range(
     span: Span,
     wanted: Callable[[], bool] | None = None,
 ) -> None:
+    """Fetch one span of a file into `write`. A server that sends the whole file is refused."""
+
     def refuse_whole_file(reply: Transfer) -> None:
         if not reply.is_partial:
             raise RangeError("The server ignores ranges.")
@@ -300,6 +308,7 @@ def _request_range(
 
 
 def _verify_and_unpack(info: ShardInfo, fd: int, thorough: bool) -> None:
+    """Check a downloaded shard, decompress it in place, and append its trailer if it needs one."""
     size = os.fstat(fd).st_size
     if info.zipped:
         with unpacking():
@@ -322,7 +331,10 @@ def _verify_and_unpack(info: ShardInfo, fd: int, thorough: bool) -> None:
 
 
 def _same_ends(first: Store, other: Store, unhashed: Sequence[FileInfo]) -> bool:
-    """Without hashes, different data of one size has the same index, so a few shards' ends are compared."""
+    """Whether two stores agree on the last bytes of some shards.
+
+    Without hashes, different data of one size has the same index, so a few shards' ends are compared.
+    """
     compared = False
     for file in unhashed[:: max(len(unhashed) // _SHARDS_COMPARED, 1)]:
         span = file.name, max(file.size - _BYTES_COMPARED, 0), file.size

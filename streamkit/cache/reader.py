@@ -17,6 +17,7 @@ from streamkit.mds.decoder import Decoder
 from streamkit.mds.index import Layer
 from streamkit.order.hashing import Ints
 from streamkit.order.sequence import Visits
+from streamkit.stores.store import Buffer
 from streamkit.stores.transfer.connections import LinkReport
 from streamkit.units import MB
 
@@ -30,6 +31,11 @@ class RawSample(NamedTuple):
 
     data: bytes | Mapping[str, bytes]  # whole, or by column if they lie in several files
     nulls: Sequence[str] = ()
+
+
+def cells_of(decoder: Decoder, data: bytes | Mapping[str, Buffer]) -> Mapping[str, Buffer]:
+    """A sample's bytes by column, whether they were read whole or by column."""
+    return decoder.split(data) if isinstance(data, bytes) else data
 
 
 class ShardReader:
@@ -60,7 +66,8 @@ class ShardReader:
         self.file_of = np.full((len(self.infos), max(map(len, layers))), -1)
         first = 0
         for shards, own in zip(by_stream, layers, strict=True):
-            files = np.arange(first, first := first + len(shards) * len(own))
+            files = np.arange(first, first + len(shards) * len(own))
+            first += len(files)
             self.file_of[shards, : len(own)] = files.reshape(len(own), -1).T
         self.cached_sizes = self.by_shard(self.files.cached_sizes)
         #: The mean size of a sample as it is stored.
@@ -75,25 +82,38 @@ class ShardReader:
         self._last, self._run = -2, 0
 
     def by_shard(self, sizes: Sequence[int] | Ints) -> Ints:
-        """Sums a size of each file."""
+        """From a size for each file, the total for each shard."""
         return np.bincount(self.shard_of, sizes, len(self.infos)).astype(np.int64)
 
     def files_of(self, shard: int) -> list[int]:
+        """A shard's files, one for each layer."""
         return [file for file in self.file_of[shard].tolist() if file >= 0]
 
     def file_visits(self, visits: Visits) -> Visits:
+        """From visits to shards, the visits to each of their files."""
         files = self.file_of[visits.shards]
         places, layers = np.nonzero(files >= 0)
         return Visits(files[places, layers], visits.first[places], visits.last[places])
 
     def locate(self, samples: Ints) -> tuple[Ints, Ints]:
+        """Each sample's shard, and its row there."""
         shards = np.searchsorted(self.starts, samples, "right") - 1
         return shards, samples - self.starts[shards]
 
-    def describe(self, sample: int) -> str:
+    def locate_one(self, sample: int) -> tuple[int, int]:
+        """A sample's shard, and its row there."""
         (shard,), (row,) = self.locate(np.array([sample]))
-        stream = int(self.streams[shard])
-        return self.origins[stream].describe(int(shard - np.searchsorted(self.streams, stream)), int(row))
+        return int(shard), int(row)
+
+    def stream_of(self, sample: int) -> int:
+        return int(self.streams[self.locate_one(sample)[0]])
+
+    def describe(self, sample: int) -> str:
+        """Where a sample is stored, for a message."""
+        shard, row = self.locate_one(sample)
+        stream = self.streams[shard]
+        origin: Origin = self.origins[stream]
+        return origin.describe(shard - int(np.searchsorted(self.streams, stream)), row)
 
     def link(self) -> LinkReport:
         """How the connections have lately done, to the busiest of the servers that shards come from."""
@@ -110,23 +130,25 @@ class ShardReader:
 
     def read_by_number(self, sample: int, variant: int = 0) -> RawSample:
         """A sample that no plan has foreseen."""
-        shard, row = (int(found[0]) for found in self.locate(np.array([sample])))
-        self._last, self._run = sample, self._run + 1 if sample == self._last + 1 else 1
+        shard, row = self.locate_one(sample)
+        self._run = self._run + 1 if sample == self._last + 1 else 1
+        self._last = sample
         return self._joined(shard, [self._unforeseen(file, row) for file in self.files_of(shard)])
 
     def _unforeseen(self, file: int, row: int) -> RawSample:
+        """Read one row outside any plan: from the disk, by range, or by downloading the file."""
         files, read = self.files, partial(_sample, row)
         if not files.has_ranges(file) or files.is_local(file):
             return files.use(file, read)
         with suppress(ValueError, OSError):
             return files.find(file, read)
         # One sample is not worth the shard that would be evicted to keep it.
-        if not self._earns_download(file) and not files.fetch_ahead(file, [row], may_evict=False):
+        if not self._is_worth_downloading(file) and not files.fetch_ahead(file, [row], may_evict=False):
             with suppress(RangesFailed):
                 return files.use_once(file, row, read)
         return files.use(file, read)
 
-    def _earns_download(self, file: int) -> bool:
+    def _is_worth_downloading(self, file: int) -> bool:
         """Whether a file's ranges have cost half of what it does, and more of it is likely to be read."""
         info = self.files.infos[file]
         cost = info.raw.size // info.samples + _LONE_REQUEST_COST
@@ -140,6 +162,7 @@ class ShardReader:
         return is_in_a_loop or self.files.fit
 
     def _joined(self, shard: int, parts: Sequence[RawSample]) -> RawSample:
+        """One sample, from what each of its shard's layers holds of it."""
         stream, columns, nulls = self.streams[shard], dict[str, bytes](), list[str]()
         if not self._decoders[stream]:
             return parts[0]

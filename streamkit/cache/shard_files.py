@@ -20,6 +20,7 @@ from streamkit.cache.partial import Head, has_ranges, opened, sound_spans
 from streamkit.cache.provider import Origin, RangesFailed
 from streamkit.errors import StreamkitError
 from streamkit.mds.shard import header_size
+from streamkit.memo import Memo
 from streamkit.order.hashing import Ints
 from streamkit.stores.transfer.download import split
 from streamkit.stores.transfer.request import FileTarget, Span
@@ -36,7 +37,7 @@ class Fetch(NamedTuple):
     """What is asked for of one file, and how urgently."""
 
     file: int
-    #: They rise. None asks for the whole file.
+    #: In ascending order. None asks for the whole file.
     rows: Ints | None = None
     #: One that is not needed yet displaces nothing that will be read soon.
     needed: bool = True
@@ -73,22 +74,19 @@ class ShardFiles:
         #: What this process has done: `bytes_fetched`, `cache_hits` and `cache_misses`.
         self.counts: Counter[str] = Counter(bytes_fetched=0, cache_hits=0, cache_misses=0)
         self._open = OpenFiles()
-        self._heads: dict[int, Head] = {}
+        self._heads: Memo[Head] = Memo(_HEADS_KEPT)
         self._outgrown: dict[int, int] = {}  # the true sizes of such files
         #: False for a reader that needs all of a file to find its way in it.
         self.by_range = True
         cache.adopt(filter(None, self.names))
 
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_heads": {}}
-
     @cached_property
     def fit(self) -> bool:
         """Whether the cache can hold all of the files."""
-        with self.cache.explained():
-            return self.cache.capacity(self.cache.used()) >= int(self.cached_sizes.sum())
+        return self.cache.current_capacity() >= int(self.cached_sizes.sum())
 
     def origin(self, file: int) -> tuple[Origin, int]:
+        """A file's origin, and its number among that origin's shards."""
         place = self._origin_of[file]
         return self.origins[place], file - self._first[place]
 
@@ -98,6 +96,7 @@ class ShardFiles:
             return not self.names[file] or self.cache.file(self.names[file]).exists()
 
     def has_ranges(self, file: int) -> bool:
+        """Whether single samples of a file can be fetched."""
         return (
             self.by_range
             and bool(self.names[file])
@@ -118,6 +117,7 @@ class ShardFiles:
 
     @contextmanager
     def _fetching(self) -> Iterator[None]:
+        """The context of a fetch. It ends the fetch quietly if the cache folder is deleted meanwhile."""
         with cancellation().awaited(), self.cache.explained():
             try:
                 yield
@@ -143,11 +143,13 @@ class ShardFiles:
         return True
 
     def _download(self, file: int, due: float = 0, thorough: bool = False) -> None:
+        """Download a file whose claim is held, and admit it to the cache."""
         origin, number = self.origin(file)
 
         def make_room(size: int) -> None:
             name = self.names[file]
-            if (growth := size - self._outgrown.get(file, size_of(name))) > 0:
+            growth = size - self._outgrown.get(file, size_of(name))
+            if growth > 0:
                 self._outgrown[file] = size
                 # It must not wait for room while it holds a claim.
                 if not more.enter_context(self.cache.claim(extract_of(name), False, growth=growth)):
@@ -163,11 +165,12 @@ class ShardFiles:
     def _take_over_extract(self, file: int, target: FileTarget) -> None:
         """Copy what an extract holds, so that the download leaves it out."""
         with opened(self.cache.file(extract_of(self.names[file]), "part")) as extract, suppress(ValueError):
-            for span in [] if extract is None else sound_spans(self.infos[file], extract):
-                assert extract is not None
-                target.write(span[0], read_exactly(extract, *span))
+            if extract is not None:
+                for start, end in sound_spans(self.infos[file], extract):
+                    target.write(start, read_exactly(extract, start, end))
 
     def _fetch_extract(self, request: Fetch, rows: list[int]) -> bool:
+        """Bring some rows into the file's extract. False if there is no room for them yet."""
         info, name = self.infos[request.file], extract_of(self.names[request.file])
         spans: list[Span] = []
         # First the header alone, which tells how much room the rows take.
@@ -204,7 +207,8 @@ class ShardFiles:
     def use_once(self, file: int, row: int, read: Callable[[OpenShard], T]) -> T:
         """`read` a file that has only that row, and lies outside the cache. Raises `RangesFailed`."""
         with self.cache.explained(), tempfile.TemporaryDirectory(prefix="streamkit-") as folder:
-            with FileTarget(path := Path(folder, "shard")) as target:
+            path = Path(folder, "shard")
+            with FileTarget(path) as target:
                 self._fill(file, [row], target, 0)
             return read(self._checked(file, OpenShard(path, self.infos[file])))
 
@@ -212,32 +216,33 @@ class ShardFiles:
         """Give a partial file its header and these rows: from the whole file if that is here."""
         info, (origin, number) = self.infos[file], self.origin(file)
         with opened(self.cache.file(self.names[file])) as whole:
-            if (head := Head.in_file(info, target.fd)) is None:
+            head = Head.in_file(info, target.fd)
+            if head is None:
                 head = Head.in_file(info, whole) or self._download_head(file, due)
                 target.write(0, head.data)
                 system.set_label(target.fd, CacheFolder.SOURCE, origin.url)
             os.ftruncate(target.fd, info.raw.size)
             if whole is not None:
                 with suppress(ValueError):  # it may be evicted meanwhile
-                    for start, end in (
-                        piece for span in head.missing(rows, target.fd) for piece in split(*span)
-                    ):
-                        target.write(start, read_exactly(whole, start, end))
+                    for span in head.missing(rows, target.fd):
+                        for start, end in split(*span):
+                            target.write(start, read_exactly(whole, start, end))
         fetched = origin.download_rows(number, head, rows, target, due) if rows else 0
         self.counts["bytes_fetched"] += fetched
 
     def _download_head(self, file: int, due: float) -> Head:
-        """The last few stay in memory, for samples that the cache has no room for."""
-        if (head := self._heads.get(file)) is None:
-            if len(self._heads) >= _HEADS_KEPT:
-                self._heads.clear()
+        """Fetch a file's header. The last few stay in memory, for samples that the cache has no room for."""
+
+        def download() -> Head:
             origin, number = self.origin(file)
-            head = self._heads[file] = origin.download_head(number, due)
+            head = origin.download_head(number, due)
             self.counts["bytes_fetched"] += len(head.data)
-        return head
+            return head
+
+        return self._heads.get(file, download)
 
     def _copies(self, file: int) -> Iterator[OpenShard]:
-        """Each that this machine has, opened anew. One that is read in place may raise."""
+        """Each copy of a file on this machine, opened anew. One that is read in place may raise."""
         self._open.drop(file)
         (origin, number), name = self.origin(file), self.names[file]
         if not name:
@@ -261,6 +266,7 @@ class ShardFiles:
         return self._open.put(file, self._checked(file, shard))
 
     def _checked(self, file: int, shard: OpenShard) -> OpenShard:
+        """The shard, once its schema is found to be the index's."""
         self.origin(file)[0].index.check_schema(shard.root)
         shard.root = None  # a wide schema would be kept once for every open file
         return shard
@@ -277,7 +283,8 @@ class ShardFiles:
 
     def use(self, file: int, read: Callable[[OpenShard], T]) -> T:
         """`read` a file, fetching it again if it has been evicted, deleted or damaged."""
-        if (shard := self._open.get(file)) is not None:
+        shard = self._open.get(file)
+        if shard is not None:
             try:
                 return read(shard)
             except (ValueError, OSError):
@@ -300,6 +307,7 @@ class ShardFiles:
         raise AssertionError
 
     def _use_pinned(self, file: int, read: Callable[[OpenShard], T]) -> T:
+        """`read` a file under its claim, downloading it again if its copy fails."""
         # The claim lasts until the read is done, so jobs that compete for room still make progress.
         name = self.names[file]
         with self.cache.claim(name, growth=self._outgrown.get(file, 0)):
@@ -311,6 +319,7 @@ class ShardFiles:
             return read(self._open_cached(file, self.cache.file(name)))
 
     def failure(self, file: int, error: Exception) -> Exception:
+        """The error to raise for a file that cannot be read, which names the shard."""
         origin, number = self.origin(file)
         return error if isinstance(error, StreamkitError) else origin.damaged(number, error)
 
@@ -329,7 +338,7 @@ class ShardFiles:
 
 @contextmanager
 def _unless_full() -> Iterator[None]:
-    """A disk quota is left for a whole download to cope with."""
+    """Suppress a disk quota's error, which is left for a whole download to cope with."""
     try:
         yield
     except OSError as error:

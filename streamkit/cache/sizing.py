@@ -39,7 +39,7 @@ class CacheDemand(NamedTuple):
         return CacheDemand(streams)
 
     def among(self, ranks: int, plan: BatchPlan) -> "CacheDemand":
-        """For so many ranks on a node. With fewer lanes than that, a step runs through several shards."""
+        """The demand of so many ranks on a node. With fewer lanes than ranks, a step spans shards."""
         lanes = sum(lanes for _, lanes in self.streams)
         # A quarter of a window is room to fetch ahead, which `least` has already.
         held = max(math.ceil(plan.held_positions / _samples_per_shard(plan.order)) - lanes // 4, 0)
@@ -51,11 +51,20 @@ class CacheDemand(NamedTuple):
         return self._replace(shared=min(spanned, 2 * ranks) + 1 + in_leases, held=held)
 
     @property
+    def largest(self) -> int:
+        """The bytes of the largest shard."""
+        return max(int(sizes[0]) for sizes, _ in self.streams)
+
+    @property
     def whole(self) -> int:
+        """The bytes of all the shards."""
         return sum(int(sizes.sum()) for sizes, _ in self.streams)
 
     def least(self, window: int | None = None, per_lane: float = 1.5) -> int:
-        """Each lane reads one shard, and some that a lane's edge cuts wait for their second lane."""
+        """The fewest bytes of cache that the order can be read with, under its own or a smaller `window`.
+
+        Each lane reads one shard, and some that a lane's edge cuts wait for their second lane.
+        """
         all_lanes = sum(lanes for _, lanes in self.streams)
         counts = [
             math.ceil(per_lane * min(lanes, window or lanes) + self.held * lanes / all_lanes) + self.shared
@@ -65,12 +74,15 @@ class CacheDemand(NamedTuple):
 
 
 def room_by_shard(shards: ShardReader, order: Order) -> Ints:
-    """Less than a shard's size, where a view has so few of its samples that they are sure to be extracted."""
+    """The bytes that each shard takes in the cache.
+
+    Less than a shard's size, where a view has so few of its samples that they are sure to be extracted.
+    """
     sizes, files = shards.cached_sizes.copy(), shards.files
     for stream, (part, lanes) in enumerate(zip(order.parts, order.lanes, strict=True)):
-        for own in (
-            np.flatnonzero(lanes.sizes).tolist() if part.chosen is not None and not part.weights else ()
-        ):
+        if part.chosen is None or part.weights:
+            continue
+        for own in np.flatnonzero(lanes.sizes).tolist():
             shard, count = order.first_shards[stream] + own, int(lanes.sizes[own])
             layers, scattered = shards.files_of(shard), 2 * np.arange(count)
             if all(
@@ -81,13 +93,15 @@ def room_by_shard(shards: ShardReader, order: Order) -> Ints:
 
 
 def check_room(shards: ShardReader, order: Order, demand: CacheDemand | None = None) -> None:
+    """Raise ConfigError if this machine's cache is too small for an order."""
     demand, cache = demand or CacheDemand.of(room_by_shard(shards, order), order), shards.cache
     if not demand.streams:
         return
     with cache.explained():
         # Listing a large cache is slow, and matters only if the disk is nearly full.
-        if (capacity := cache.capacity(0)) < demand.least():
-            capacity = cache.capacity(cache.used())
+        capacity = cache.capacity(0)
+        if capacity < demand.least():
+            capacity = cache.current_capacity()
     largest = shards.origins[shards.streams[shards.cached_sizes.argmax()]]
     check_capacity(demand, order, capacity, largest, None if capacity == cache.limit else cache.path)
 
@@ -95,7 +109,10 @@ def check_room(shards: ShardReader, order: Order, demand: CacheDemand | None = N
 def check_capacity(
     demand: CacheDemand, order: Order, capacity: int, largest: Origin, disk: Path | None = None
 ) -> None:
-    """`disk` is given if that, and not `cache_limit`, is what sets the capacity."""
+    """Raise ConfigError, with the remedies, if `capacity` is below the demand.
+
+    `disk` is given if that, and not `cache_limit`, is what sets the capacity.
+    """
     if capacity >= demand.least():
         return
     need, window = format_size(demand.least()), order.window // 2
@@ -123,7 +140,7 @@ def _samples_per_shard(order: Order) -> float:
 def horizon(demand: CacheDemand, order: Order, capacity: int, in_flight: int) -> int:
     """How many positions ahead to fetch: a window and the batches in flight, as far as they fit."""
     samples_per_shard = _samples_per_shard(order)
-    largest = max(int(sizes[0]) for sizes, _ in demand.streams)
+    largest = demand.largest
     fewest = min(max(_BYTES_AHEAD // largest, _FEWEST_AHEAD), _MOST_AHEAD)
     wanted = max(sum(lanes for _, lanes in demand.streams), fewest) * samples_per_shard + in_flight
     if capacity >= demand.whole:
@@ -136,6 +153,6 @@ def lead(demand: CacheDemand, plan: BatchPlan, capacity: int, horizon: int) -> f
     """How far a rank may run ahead of one that it shares shards with: a step, or as far as fits."""
     if not demand.shared:
         return math.inf
-    largest = max(int(sizes[0]) for sizes, _ in demand.streams)
+    largest = demand.largest
     spare = (capacity - demand.least()) / largest * _samples_per_shard(plan.order) - horizon
     return plan.ranks * plan.usual_batch_size + max(spare, 0)

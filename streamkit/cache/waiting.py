@@ -39,7 +39,10 @@ def attempts(path: Path, grace: float = 0) -> Iterator[None]:
 
 
 def _progress(path: Path) -> int:
-    """Each holder of the folder's lock writes to it, and that of a claim to its part."""
+    """A time stamp that changes while the holder of `path` is at work.
+
+    Each holder of the folder's lock writes to it, and that of a claim to its part.
+    """
     try:
         return (path.with_suffix(".part") if path.suffix else path).stat().st_mtime_ns
     except OSError:
@@ -63,6 +66,7 @@ def _overrule_suspended(path: Path) -> bool:
 
 
 def _name_holder(path: Path) -> None:
+    """Log which process holds `path` without making progress."""
     was_ours = descriptors.is_ours(path)  # the search is slow, and our own thread may let go meanwhile
     everyone = _all_holders(path.parent, int(time.monotonic() / _PATIENCE))
     named = [f"process {holder.pid} ({holder.name})" for holder in everyone if _holds(holder, path)]
@@ -80,7 +84,7 @@ def _holds(holder: system.Holder, path: Path) -> bool:
 
 @lru_cache(1)
 def _all_holders(folder: Path, moment: int) -> list[system.Holder]:
-    """Slow on a busy machine, so the threads that ask at one `moment` share the answer."""
+    """The processes that hold files in the folder. It is slow, so one `moment` shares an answer."""
     return list(system.holders(folder, suspended=False))
 
 

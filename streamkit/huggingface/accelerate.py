@@ -17,7 +17,10 @@ from streamkit.read.trainers import Purpose
 
 
 def notice(reader: StreamingDataLoader | StreamingDataset, frames: list[FrameType]) -> Purpose:
-    """Neither Accelerate nor Trainer asks whether a loader or a dataset divides its own samples."""
+    """Adapt a loader or a dataset to the calls in `frames`, and say what it is being read for.
+
+    Neither Accelerate nor Trainer asks whether a loader or a dataset divides its own samples.
+    """
     calls = [(frame.f_globals["__name__"], frame.f_code.co_name, frame.f_locals) for frame in frames]
     trainers = [variables.get("self") for module, _, variables in calls if module == "transformers.trainer"]
     trainer = next(filter(None, trainers), None)
@@ -40,9 +43,11 @@ def _check_plain_loader(dataset: StreamingDataset, function: str, caller: Any, t
     # The loader by which an older Accelerate skips a resumed Trainer's batches says epoch 0 in any epoch.
     if function == "set_epoch" and trainer and getattr(caller, "skip_batches", 0):
         dataset.data_cursor.set_epoch(int(trainer.state.epoch))
-    if function == "__len__" or (loader := internals.plain_loader(caller)) is None:
+    loader = None if function == "__len__" else internals.plain_loader(caller)
+    if loader is None:
         return
-    if loader.processes > 1 and (ranks := dataset.data_description.share().size) > 1:
+    ranks = dataset.data_description.share().size if loader.processes > 1 else 1
+    if ranks > 1:
         raise ConfigError(
             f"The dataset divides its samples among {ranks} ranks, and Accelerate would divide each share "
             "again, so that samples would be lost. Use streamkit.huggingface.StreamingTrainer in place of "
@@ -54,6 +59,7 @@ def _check_plain_loader(dataset: StreamingDataset, function: str, caller: Any, t
 
 
 def _prepare(loader: StreamingDataLoader, accelerator: Any, to_device: bool | None) -> None:
+    """Do for our loader what `Accelerator.prepare` does for a plain one."""
     if loader.given_share is None:
         _take_share(loader, accelerator)
     to_device = accelerator.device_placement if to_device is None else to_device
@@ -66,6 +72,7 @@ def _prepare(loader: StreamingDataLoader, accelerator: Any, to_device: bool | No
 
 
 def _take_share(loader: StreamingDataLoader, accelerator: Any) -> None:
+    """Give the loader this process's share of each step, as Accelerate has arranged the processes."""
     description, is_replica = loader.dataset.data_description, False
     share = description.share()
     # World(0, 1) is how a program leaves the dividing to Accelerate.
@@ -96,7 +103,7 @@ def _before_plain_copy(loader: StreamingDataLoader, trainer: Any) -> None:
         loader.pad is not False
         or loader.batch_transform
         or loader.batch_by
-        or loader.dataset.data_description.streams[0].packing
+        or loader.dataset.data_description.is_packed
         or loader.batch_format != "torch"
         or loader.cursor.order is not cursor.order
         or (not trainer and (loader.given_share or loader.device or position.offset))
@@ -156,7 +163,8 @@ def gather_for_metrics(accelerator: Any, input_data: Any, use_gather_object: boo
     """`Accelerator.gather_for_metrics`, with one row for each sample."""
     from accelerate.utils import recursively_apply
 
-    if isinstance(iteration := internals.active_loader(accelerator), PreparedLoader):
+    iteration = internals.active_loader(accelerator)
+    if isinstance(iteration, PreparedLoader):
         if isinstance(input_data, list) and (use_gather_object or not _all_tensors(input_data)):
             # Said outright, since a list that is left empty would pass for one of tensors.
             input_data, use_gather_object = iteration.own_rows(input_data), True

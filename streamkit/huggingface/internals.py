@@ -3,6 +3,7 @@
 Nothing here imports them, or changes them for other loaders.
 """
 
+import math
 import sys
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sized
@@ -18,7 +19,7 @@ class PlainLoader(NamedTuple):
 
 
 def plain_loader(caller: Any) -> PlainLoader | None:
-    """None if `caller` is not one of Accelerate's loaders."""
+    """Describe `caller`, or give None if it is not one of Accelerate's loaders."""
     kind, dataset = type(caller).__name__, getattr(caller, "dataset", None)
     if kind == "DataLoaderDispatcher":
         return PlainLoader(caller.state.num_processes)
@@ -31,10 +32,10 @@ def plain_loader(caller: Any) -> PlainLoader | None:
 
 def processes_per_model(accelerator: Any) -> int:
     """The neighbours that need the same batches, under tensor or context parallelism."""
-    mesh, count = accelerator._prepare_device_mesh(), 1
-    for name in mesh.mesh_dim_names if mesh else ():
-        count *= mesh[name].size() if name in ("tp", "cp") else 1
-    return count
+    mesh = accelerator._prepare_device_mesh()
+    if not mesh:
+        return 1
+    return math.prod(mesh[name].size() for name in mesh.mesh_dim_names if name in ("tp", "cp"))
 
 
 class ActiveLoader:
@@ -74,14 +75,21 @@ class TrainerInternals:
         return trainer._get_collator_with_removed_columns(trainer.data_collator, description)  # type: ignore[no-any-return]
 
     def _training_batch_size(self) -> int:
-        """Version 4 would take a checkpoint's, so the global batch could not be kept on fewer processes."""
+        """The batch size that the arguments give.
+
+        Version 4 would take a checkpoint's, so the global batch could not be kept on fewer processes.
+        """
         if not self.args.auto_find_batch_size:
             self._train_batch_size: int = self.args.train_batch_size
         return self._train_batch_size
 
     def _run_epoch(self, **arguments: Any) -> Any:
-        """Version 5 measures the loader only once, but an epoch that is resumed is shorter."""
-        if isinstance(loader := arguments["train_dataloader"], ResumedLoader):
+        """Run an epoch with the length that is left of it.
+
+        Version 5 measures the loader only once, but an epoch that is resumed is shorter.
+        """
+        loader = arguments["train_dataloader"]
+        if isinstance(loader, ResumedLoader):
             loader.set_epoch(arguments["epoch"])
             arguments["steps_in_epoch"] = len(loader)
         return super()._run_epoch(**arguments)  # type: ignore[misc]

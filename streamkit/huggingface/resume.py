@@ -94,7 +94,7 @@ class TrainingEpochs(ResumedLoader):
         return self.end + self._lead, step + left
 
     def _load(self, checkpoint: str) -> tuple[int, int]:
-        """Gives the checkpoint's epoch and step."""
+        """Put the loader at a checkpoint's position. Gives the checkpoint's epoch and step."""
         saved = _trainer_state(checkpoint)
         epoch, begun = divmod(saved["epoch"] or 0, 1)
         ours = saved["stateful_callbacks"].get(PositionCallback.__name__, {})
@@ -119,11 +119,14 @@ class PositionCallback(TrainerCallback):  # type: ignore[misc]
     """
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        if isinstance(epochs := others["train_dataloader"], TrainingEpochs):
+        epochs = others["train_dataloader"]
+        if isinstance(epochs, TrainingEpochs):
             state.num_train_epochs = epochs.end
 
     def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        if isinstance(epochs := others["train_dataloader"], TrainingEpochs) and (whole := len(epochs.loader)):
+        epochs = others["train_dataloader"]
+        whole = len(epochs.loader) if isinstance(epochs, TrainingEpochs) else 0
+        if whole:
             position = epochs.loader.state_dict()
             state.epoch = position["epoch"] + (whole - epochs.loader.batches_left) / whole
             state.stateful_callbacks[type(self).__name__] = {"loader": position, "step": state.global_step}

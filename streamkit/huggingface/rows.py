@@ -9,8 +9,7 @@ from accelerate.utils import recursively_apply
 
 from streamkit.order.hashing import Ints
 from streamkit.order.passes import Position
-from streamkit.read.dataset.dataset import StreamingDataset
-from streamkit.read.dataset.subclass import overrides
+from streamkit.read.dataset.dataset import has_own_iter
 from streamkit.read.loader.loader import StreamingDataLoader
 from streamkit.read.trainers import Purpose
 
@@ -22,7 +21,7 @@ class RowOrder:
         self._accelerator, self._loader = accelerator, loader
 
     def __call__(self, outputs: Any) -> Any:
-        if overrides(self._loader.dataset, StreamingDataset, "__iter__"):
+        if has_own_iter(self._loader.dataset):
             return outputs
         return recursively_apply(lambda rows: rows[self._rows], outputs, test_type=self._has_every_row)
 
@@ -31,13 +30,15 @@ class RowOrder:
 
     @cached_property
     def _rows(self) -> Ints:
+        """For each of the dataset's rows, its place among the gathered ones."""
         loader: Any = self._loader
         description = loader.dataset.data_description
         plan = loader.plan(Position(0), loader.cursor.used_for(Purpose.EVALUATION))
         own = np.full((1, len(plan), plan.batch_size), -1)
-        for number, step in enumerate(() if loader.iteration_context.is_replica else plan):
-            count = len(step.samples) - step.repeats
-            own[0, number, :count] = step.samples[:count]
+        if not loader.iteration_context.is_replica:
+            for number, step in enumerate(plan):
+                count = len(step.samples) - step.repeats
+                own[0, number, :count] = step.samples[:count]
         by_rank = self._accelerator.gather(torch.from_numpy(own).to(self._accelerator.device))
         samples = by_rank.transpose(0, 1).cpu().numpy()
         rows: Ints = np.argsort(samples[samples >= 0], kind="stable")

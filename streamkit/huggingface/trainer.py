@@ -41,7 +41,7 @@ class StreamingTrainer(TrainerInternals, Trainer):  # type: ignore[misc]
         return self._shuffled(self._loader(self.train_dataset, "Training", size, drop_last))
 
     def _shuffled(self, loader: StreamingDataLoader) -> StreamingDataLoader:
-        """As the Trainer's own loader would be, unless the dataset or a checkpoint says otherwise."""
+        """Shuffle the loader as the Trainer's own would be, unless the dataset or a checkpoint decides."""
         args = self.args
         shuffle = getattr(args, "train_sampling_strategy", "random") != "sequential"
         loader.cursor.suggest(
@@ -62,7 +62,9 @@ class StreamingTrainer(TrainerInternals, Trainer):  # type: ignore[misc]
         return self._loader(test_dataset, "test", self.args.eval_batch_size)
 
     def _loader(self, dataset: StreamingDataset, purpose: str, size: int, drop_last: bool = False) -> Any:
-        if is_packed := bool(dataset.data_description.streams[0].packing):
+        """A prepared loader with the Trainer's arguments. `purpose` is the Trainer's word for it."""
+        is_packed = dataset.data_description.is_packed
+        if is_packed:
             self._refuse_own_collator()
         loader = StreamingDataLoader(
             dataset,
@@ -80,7 +82,10 @@ class StreamingTrainer(TrainerInternals, Trainer):  # type: ignore[misc]
         return self.accelerator.prepare_data_loader(loader)
 
     def _refuse_own_collator(self) -> None:
-        """transformers' is passed over: it would add a mask under which documents attend to each other."""
+        """Refuse the user's collator for a packed dataset.
+
+        One of transformers' is passed over: it would add a mask under which documents attend to each other.
+        """
         if not getattr(self.data_collator, "__module__", "").startswith("transformers."):
             raise ConfigError(
                 "A packed dataset's batches are what the model takes, so leave `data_collator` out. To "
@@ -88,12 +93,13 @@ class StreamingTrainer(TrainerInternals, Trainer):  # type: ignore[misc]
             )
 
     def _by_length(self, dataset: StreamingDataset) -> ByLength | None:
+        """The `batch_by` that `group_by_length` asks for, if it does."""
         args, description = self.args, dataset.data_description
         is_wanted = (
             getattr(args, "group_by_length", False)
             or getattr(args, "train_sampling_strategy", "") == "group_by_length"
         )
-        if not is_wanted or description.streams[0].packing:
+        if not is_wanted or description.is_packed:
             return None
         has_lengths = args.length_column_name in catalog_columns(description)[0]
         return ByLength(
@@ -112,7 +118,8 @@ class StreamingTrainer(TrainerInternals, Trainer):  # type: ignore[misc]
         build = self.get_train_dataloader  # which a subclass may override
 
         def get_train_dataloader() -> Any:
-            if not isinstance(loader := build(), StreamingDataLoader):
+            loader = build()
+            if not isinstance(loader, StreamingDataLoader):
                 return loader
             stack.callback(loader.close)
             epochs = TrainingEpochs(
@@ -157,6 +164,7 @@ class StreamingTrainer(TrainerInternals, Trainer):  # type: ignore[misc]
 
 @contextmanager
 def _replaced(owner: Any, **attributes: Any) -> Iterator[None]:
+    """Set attributes of `owner` for the length of the block."""
     before = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
     vars(owner).update(attributes)
     try:

@@ -63,6 +63,7 @@ class StreamingCallback(keras.callbacks.Callback):  # type: ignore[misc]
         internals.save_with(self.model, self._layer)
 
     def _position(self) -> dict[str, Any]:
+        """What a checkpoint saves: the epoch that `fit` goes on in, and the loader's state."""
         state, left = self._loader.state_dict(), self._loader.batches_left
         finished = self._steps_begun and (not left or self._steps_begun >= (self.params["steps"] or np.inf))
         return {"epoch": self._epoch + bool(finished), "loader": state}
@@ -84,7 +85,10 @@ class StreamingCallback(keras.callbacks.Callback):  # type: ignore[misc]
         internals.after_train_begin(model, self._restore)  # `BackupAndRestore` may be listed later
 
     def _restore(self) -> None:
-        """The epoch too, since `BackupAndRestore` records 0 for it during the first one after a resume."""
+        """Go to the position and the epoch that were loaded with the weights, if any were.
+
+        The epoch is set since `BackupAndRestore` records 0 for it during the first one after a resume.
+        """
         if self._layer.loaded:
             saved = json.loads(self._layer.loaded)
             self._loader.load_state_dict(saved["loader"])
@@ -94,7 +98,7 @@ class StreamingCallback(keras.callbacks.Callback):  # type: ignore[misc]
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         cursor = self._loader.cursor
         if not self._started:
-            self._trained = cursor.trainers_start(epoch)
+            self._trained = cursor.start_for_trainer(epoch)
             cursor.go_to(self._trained)
         cursor.reads_ahead, cursor.trained = True, self._trained
         self._epoch, self._steps_begun, self._started = epoch, 0, True

@@ -13,6 +13,7 @@ from streamkit.read.trainers import Purpose, running
 
 
 def notice(reader: Any, frames: list[FrameType]) -> Purpose:
+    """Say what Keras is reading a loader or a dataset for, and place its cursor when training begins."""
     main = threading.main_thread()
     if threading.current_thread() is main:
         if running("keras.src.callbacks."):
@@ -52,7 +53,10 @@ def _feeds(reader: Any, data: Any) -> bool:
 
 
 def _begin_training(cursor: Any, fit: dict[str, Any]) -> None:
-    """Without our callback, Keras's own count is all that says where a resumed run goes on."""
+    """Put the cursor at the epoch that `fit` starts in. `fit` has that function's local variables.
+
+    Without our callback, Keras's own count is all that says where a resumed run goes on.
+    """
     if "epoch" not in fit or cursor.trained:  # it is not yet reading, or the callback is there
         return
     if not cursor.reads_ahead and cursor.chosen is None:

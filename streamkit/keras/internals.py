@@ -5,12 +5,18 @@ from typing import Any
 
 
 def save_with(model: Any, layer: Any) -> None:
-    """Keras saves every layer among a model's attributes. Untracked, this one is no part of the model."""
+    """Have `layer` saved and loaded with the model.
+
+    Keras saves every layer among a model's attributes. Untracked, this one is no part of the model.
+    """
     object.__setattr__(model, "_streamkit", layer)
 
 
 def set_initial_epoch(model: Any, epoch: int | None) -> None:
-    """As `BackupAndRestore` does. `fit` reads it once all callbacks have had `on_train_begin`."""
+    """Set the epoch that `fit` starts in, as `BackupAndRestore` does.
+
+    `fit` reads it once all callbacks have had `on_train_begin`.
+    """
     model._initial_epoch = epoch
 
 

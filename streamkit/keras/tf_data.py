@@ -14,18 +14,17 @@ import torch
 
 from streamkit.errors import ConfigError, WorkerError
 from streamkit.mds.codecs.arrays import as_numpy, to_array
-from streamkit.read.dataset.dataset import StreamingDataset
-from streamkit.read.dataset.subclass import overrides
+from streamkit.read.dataset.dataset import has_own_iter
 from streamkit.read.loader.batch_by import ByAspect
 from streamkit.read.loader.loader import StreamingDataLoader
-from streamkit.read.stages.spec import Path, value_at
+from streamkit.read.stages.spec import Path, is_within, value_at
 from streamkit.read.trainers import Purpose
 
 _ARRAYS = (np.ndarray, torch.Tensor)
 
 
 def tf_dataset(loader: StreamingDataLoader, specs: Mapping[Any, Any]) -> Any:
-    """One batch is read now, to learn the signature."""
+    """The loader's batches as a `tf.data.Dataset`. One batch is read now, to learn the signature."""
     view, padding = loader.dataset.data_description, loader.padding()
     spec = view.processor.specs[0]
     with closing(loader.iterate(Purpose.PEEK)) as batches:
@@ -42,21 +41,25 @@ def tf_dataset(loader: StreamingDataLoader, specs: Mapping[Any, Any]) -> Any:
             return True
         if padding.fill_at(path) is None and loader.batch_size is not None:
             return False
-        remade = view.processor.custom or any(path[: len(outer)] == outer for outer in touched)
+        remade = view.processor.custom or is_within(path, touched)
         return path in ragged or len(view.processor.specs) > 1 or bool(remade and padding.fills)
 
     # A list holds columns, unless each sample is a lone text or a lone ragged array.
     if isinstance(first, list) and () not in ragged and not isinstance(first[0], str | bytes):
         first = tuple(first)
     signature = _signature(first, given, varies, loader.batch_size is not None)
-    if unknown := [path for path in given if path not in _paths(signature)]:
+    unknown = [path for path in given if path not in _paths(signature)]
+    if unknown:
         raise ConfigError(f"`specs` names {_name(unknown[0])}, which is not an array or text in the batches.")
-    length = None if overrides(loader.dataset, StreamingDataset, "__iter__") else len(loader)
+    length = None if has_own_iter(loader.dataset) else len(loader)
     return _from_batches(loader, signature, length, view.share().size > 1)
 
 
 def _from_batches(loader: StreamingDataLoader, signature: Any, length: int | None, divided: bool) -> Any:
-    """Each pass iterates the loader: `length` batches in a whole epoch, `divided` among ranks or not."""
+    """Build the `tf.data.Dataset` for a known signature.
+
+    Each pass iterates the loader: `length` batches in a whole epoch, `divided` among ranks or not.
+    """
     columns = list(map(_TensorColumn, _paths(signature), tf.nest.flatten(signature)))
     exiting, cut_off = threading.Event(), threading.Event()
     atexit.register(exiting.set)  # runs before the hooks that stop the loader, which are older
@@ -67,8 +70,10 @@ def _from_batches(loader: StreamingDataLoader, signature: Any, length: int | Non
                 "Evaluation has every sample once, but the tf.data.Dataset ends after an epoch of "
                 "`epoch_size` or of the streams' weights. Give Keras the loader itself, or leave those out."
             )
+        if cut_off.is_set():  # or `repeat` would start the workers again
+            return
         try:
-            for batch in () if cut_off.is_set() else loader:  # or `repeat` would start the workers again
+            for batch in loader:
                 yield tuple(part for column in columns for part in column.parts(batch))
         except (ConfigError, WorkerError):
             if not exiting.is_set():
@@ -103,7 +108,7 @@ def _from_batches(loader: StreamingDataLoader, signature: Any, length: int | Non
 def _signature(
     batch: Any, given: Mapping[Path, Any], varies: Callable[[Path], bool], batched: bool, path: Path = ()
 ) -> Any:
-    """That of `batch`, but for the specs `given`, and with any sizes for a column that `varies`."""
+    """The specs of a batch's columns: those that are `given`, and open sizes where one `varies`."""
     if path in given:
         if not isinstance(given[path], tf.TensorSpec | tf.RaggedTensorSpec):
             raise ConfigError(f"`specs` needs a tf.TensorSpec or a tf.RaggedTensorSpec for {_name(path)}.")
@@ -124,7 +129,7 @@ def _signature(
 
 
 def _paths(signature: Any, path: Path = ()) -> list[Path]:
-    """In the order of `tf.nest.flatten`, which sorts a dict's keys."""
+    """The path of each spec, in the order of `tf.nest.flatten`, which sorts a dict's keys."""
     if not isinstance(signature, dict | tuple):
         return [path]
     keys = sorted(signature) if isinstance(signature, dict) else range(len(signature))
@@ -140,7 +145,10 @@ def _dtype(array: np.ndarray) -> Any:
 
 
 def _array(value: Any, path: Path) -> np.ndarray:
-    """Text becomes objects, since numpy's own strings lose the zeros at their end."""
+    """A value as an array that TensorFlow takes.
+
+    Text becomes objects, since numpy's own strings lose the zeros at their end.
+    """
     value = as_numpy(to_array(value) if isinstance(value, torch.Tensor) else value)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject and value.dtype.kind not in "SUMm":
         return value
@@ -170,6 +178,7 @@ class _TensorColumn:
             self.part_specs = [values, *[tf.TensorSpec([None], spec.row_splits_dtype)] * spec.ragged_rank]
 
     def parts(self, batch: Any) -> list[np.ndarray]:
+        """The dense arrays that carry this column of a batch."""
         value = value_at(batch, self._path)
         if self._ragged:
             rows, axes = self._rows(value), self._spec.ragged_rank
@@ -184,6 +193,7 @@ class _TensorColumn:
         return [array]
 
     def joined(self, parts: Iterator[Any]) -> Any:
+        """The column, from the next of the tensors that its `parts` have become."""
         values, *lengths = islice(parts, len(self.part_specs))
         return tf.RaggedTensor.from_nested_row_lengths(values, lengths, validate=False) if lengths else values
 
@@ -197,7 +207,10 @@ class _TensorColumn:
         return rows
 
     def _check(self, array: np.ndarray, shape: tuple[int, ...], fits: bool = True) -> None:
-        """TensorFlow would cast the values to the spec's type, even floats to ints."""
+        """Refuse an array that does not fit the spec.
+
+        TensorFlow would cast the values to the spec's type, even floats to ints.
+        """
         if fits and self._checked == (array.dtype, shape):
             return
         wanted = np.dtype(self._spec.dtype.as_numpy_dtype)

@@ -25,7 +25,7 @@ _STATS_SECONDS = 60.0  # `stats()` lists the cache folder
 
 
 def callback_of(trainer: Any) -> StreamingCallback:
-    """The Trainer's own, which is added if it has none."""
+    """The Trainer's `StreamingCallback`, which is added if it has none."""
     for callback in trainer.callbacks:
         if isinstance(callback, StreamingCallback):
             return callback
@@ -89,7 +89,7 @@ class StreamingCallback(Callback):
         self._adopt_loaders(trainer)
         loaded, self._loaded, self._logged = self._loaded, None, time.monotonic()
         if loaded:
-            resume.go_on(trainer, *loaded, self.readers.values())
+            resume.resume_from(trainer, *loaded, self.readers.values())
         else:
             resume.start(trainer)
         states = [cursor.state() for cursor in self._cursors]
@@ -100,10 +100,12 @@ class StreamingCallback(Callback):
             loader.prefetch_next_epoch = trainer.current_epoch + 1 != trainer.max_epochs
 
     def _adopt_loaders(self, trainer: Trainer) -> None:
+        """Follow the Trainer's current training loaders, and offer them its seed."""
         self._cursors = [loader.cursor for loader in our_loaders(trainer)]
         self._skips = sum(cursor.skips for cursor in self._cursors)
-        for cursor in self._cursors if self._seed else ():
-            cursor.suggest(shuffle_seed=int(self._seed or 0) % 2**64)
+        if self._seed:
+            for cursor in self._cursors:
+                cursor.suggest(shuffle_seed=int(self._seed) % 2**64)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._point and self._cursors != [loader.cursor for loader in our_loaders(trainer)]:  # reloaded
@@ -170,7 +172,7 @@ class StreamingCallback(Callback):
         self._finish(trainer)
 
     def _finish(self, trainer: Trainer) -> None:
-        """The Trainer keeps its loaders, which would go on holding workers, batches and shards."""
+        """Close the loaders. The Trainer keeps them, and they would hold workers, batches and shards."""
         self._point_step, self._cursors, self.readers = None, [], {}
         set_trainer_placement(None)
         for loader in our_loaders(trainer):
@@ -180,11 +182,15 @@ class StreamingCallback(Callback):
         apply_to_collection(loaders, StreamingDataLoader, StreamingDataLoader.close)
 
     def _advance_if_stepped(self, trainer: Trainer) -> None:
-        """Gradients are not saved, so batches that have not reached the optimizer must be served again."""
+        """Move the resume point if the optimizer has stepped since it last moved.
+
+        Gradients are not saved, so batches that have not reached the optimizer must be served again.
+        """
         if trainer.global_step != self._point_step:
             self._advance(trainer, trainer.is_last_batch)
 
     def _advance(self, trainer: Trainer, finished: bool) -> None:
+        """Move the resume point to where the loaders are, or to the next epoch if this one is `finished`."""
         if self._point_step is not None:
             states = [
                 loader.cursor.state(loader.cursor.upcoming(loader.fewest_in_a_step) if finished else None)
@@ -198,7 +204,8 @@ class StreamingCallback(Callback):
 
     def _log_stats(self, trainer: Trainer, step: int) -> None:
         self._logged = time.monotonic()
-        for loader in our_loaders(trainer)[:1] if trainer.is_global_zero and trainer.loggers else ():
-            stats = {f"{KEY}/{name}": float(value) for name, value in loader.stats().items()}
+        loaders = our_loaders(trainer)
+        if loaders and trainer.is_global_zero and trainer.loggers:
+            stats = {f"{KEY}/{name}": float(value) for name, value in loaders[0].stats().items()}
             for logger in trainer.loggers:
                 logger.log_metrics(stats, step)

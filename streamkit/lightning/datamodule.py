@@ -266,6 +266,7 @@ class StreamingDataModule(LightningDataModule):
         )
 
     def _open(self, stage: str, **settings: Any) -> StreamingDataset:
+        """The dataset of a stage: one that was given, a split, or a mix of the streams' splits."""
         options = self._settings._replace(**settings).given
         if stage in self._given:
             return self._given[stage].with_options(
@@ -287,7 +288,10 @@ class StreamingDataModule(LightningDataModule):
         return StreamingDataset(streams=streams, **options)
 
     def _split_of(self, stream: Stream, stage: str) -> Any:
-        """Each stream may have a name of its own for the split. A view has no splits, and is for training."""
+        """One stream's dataset for a stage.
+
+        Each stream may have a name of its own for the split. A view has no splits, and is for training.
+        """
         if not stream.view:
             alone = replace(stream, name=None, **Weight()._asdict())
             return self._find(stage, lambda split: {"streams": [alone], "split": split}, self._settings.given)
@@ -300,6 +304,7 @@ class StreamingDataModule(LightningDataModule):
     def _find(
         self, stage: str, where: Callable[[str | None], Any], options: dict[str, Any]
     ) -> StreamingDataset:
+        """Open the first of a stage's usual split names that exists. `where` gives the arguments for one."""
         missing = []
         for split in _SPLITS[stage]:
             try:
@@ -314,6 +319,7 @@ class StreamingDataModule(LightningDataModule):
         return self._share(placement, dataset.replication) if self._size_is_global else self.batch_size
 
     def _share(self, placement: Placement, replication: int) -> int:
+        """One rank's share of the global batch size."""
         ranks = placement.share(replication).size
         if self._size % ranks:
             raise ConfigError(

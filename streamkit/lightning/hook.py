@@ -9,6 +9,7 @@ from streamkit.read.trainers import Purpose
 
 
 def notice(reader: Any, frames: list[FrameType]) -> Purpose:
+    """Say what Lightning is reading a loader or a dataset for, and set up the callback if it came late."""
     calls = {
         (frame.f_globals["__name__"].rpartition(".")[2], frame.f_code.co_name): frame for frame in frames
     }

@@ -56,7 +56,10 @@ def _is_ours(state: Any) -> bool:
 
 
 def save_point(checkpoint: dict[str, Any], point: ResumePoint) -> None:
-    """Also in the loaders' states, which are all that Lightning still has when a callback comes late."""
+    """Write a resume point into a checkpoint.
+
+    It also goes in the loaders' states, which are all that Lightning still has when a callback comes late.
+    """
     epoch, batches, done, loaders = point
     checkpoint[KEY] = {"epoch": epoch, "batches": batches, "done": done}
     checkpoint[KEY]["loader"] = loaders[0] if len(loaders) == 1 else loaders
@@ -77,7 +80,8 @@ def take_point(checkpoint: dict[str, Any]) -> tuple[ResumePoint, list[Any]]:
     done = 0 if batches["is_last_batch"] else batches["current"]["processed"]
     epoch = epochs["completed"] if done else max(epochs["started"], epochs["processed"])
     point = ResumePoint(epoch, batches["total"]["processed"], done, ours if done else [])
-    if saved := checkpoint.get(KEY) or (ours and ours[0].get(KEY)):
+    saved = checkpoint.get(KEY) or (ours and ours[0].get(KEY))
+    if saved:
         loaders = [saved["loader"]] if _is_ours(saved["loader"]) else saved["loader"] or []
         # Before release 0.3 a state was saved only within an epoch, with no count of batches.
         point = ResumePoint(saved["epoch"], saved["batches"], saved.get("done", len(loaders)), loaders)
@@ -101,7 +105,10 @@ def loaded_checkpoint(trainer: Trainer) -> Iterator[dict[str, Any]]:
 
 @contextmanager
 def loaders_stopped(trainer: Trainer, restart: bool) -> Iterator[None]:
-    """A `DataLoader`'s workers begin to read as soon as Lightning has made its iterator."""
+    """Drop the training loaders' iterators for the length of the block, and perhaps make new ones.
+
+    A `DataLoader`'s workers begin to read as soon as Lightning has made its iterator.
+    """
     fetcher: Any = trainer.fit_loop._data_fetcher
     combined, stopped = fetcher.iterator, fetcher.iterator._iterator
     combined.reset()
@@ -152,14 +159,17 @@ def _progress(total: int, current: int) -> dict[str, Any]:
 
 
 def count_in_floats(trainer: Trainer) -> None:
-    """`sync_dist` averages the ranks' sample counts as integers, so 101 on 2 ranks would count as 100."""
+    """Make the sample counts of logged values floats.
+
+    `sync_dist` averages the ranks' sample counts as integers, so 101 on 2 ranks would count as 100.
+    """
     for metric in (trainer._results or {}).values():
         if hasattr(metric, "cumulated_batch_size"):
             metric.cumulated_batch_size = metric.cumulated_batch_size.to(metric.value.dtype)
 
 
 def current_loaders(trainer: Trainer) -> list[Any]:
-    """Those of the validation, test or prediction that is running."""
+    """The loaders of the validation, test or prediction that is running."""
     loop: Any = trainer._active_loop
     return list(loop._combined_loader.flattened)
 

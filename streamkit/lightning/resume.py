@@ -35,7 +35,7 @@ def batches_behind(trainer: Trainer, counted: int) -> int:
 def start(trainer: Trainer) -> None:
     """With no checkpoint, a loader starts where the user has put it, and otherwise at the Trainer's epoch."""
     for loader in our_loaders(trainer):
-        loader.cursor.go_to(loader.cursor.trainers_start(trainer.current_epoch))
+        loader.cursor.go_to(loader.cursor.start_for_trainer(trainer.current_epoch))
         loader.cursor.go_to(loader.cursor.upcoming(loader.fewest_in_a_step))
         if loader.cursor.position.offset:
             loader.cursor.skips += 1  # Lightning's count must catch up, as after `skip`
@@ -52,7 +52,9 @@ def begin_epoch(trainer: Trainer, states: list[dict[str, Any]]) -> None:
             loader.cursor.go_to(Position(trainer.current_epoch))
 
 
-def go_on(trainer: Trainer, point: ResumePoint, others_states: list[Any], readers: Iterable[Any]) -> None:
+def resume_from(
+    trainer: Trainer, point: ResumePoint, others_states: list[Any], readers: Iterable[Any]
+) -> None:
     """Have the Trainer go on from a checkpoint. `readers` include those of ours that other loaders wrap."""
     loaders = our_loaders(trainer)
     others = [loader for loader in internals.training_loaders(trainer) if loader not in loaders]
@@ -68,11 +70,12 @@ def go_on(trainer: Trainer, point: ResumePoint, others_states: list[Any], reader
     # At the start of any epoch but the first, Lightning makes new iterators by itself.
     with internals.loaders_stopped(trainer, restart=bool(done) or not point.epoch):
         stateful = [loader for loader in others if hasattr(loader, "load_state_dict")]
-        for loader, state in zip(stateful if is_known else (), others_states, strict=False):
-            loader.load_state_dict(state)
+        if is_known:
+            for loader, state in zip(stateful, others_states, strict=False):
+                loader.load_state_dict(state)
         for reader in readers:
             if reader not in loaders:
-                _go_on_inside_other_loader(
+                _resume_wrapped_reader(
                     reader.cursor if isinstance(reader, StreamingDataLoader) else reader.data_cursor, point
                 )
     if done is None:
@@ -95,7 +98,8 @@ def go_on(trainer: Trainer, point: ResumePoint, others_states: list[Any], reader
             loader.cursor.go_to(Position(loader.cursor.position.epoch + 1))
 
 
-def _go_on_inside_other_loader(cursor: Cursor, point: ResumePoint) -> None:
+def _resume_wrapped_reader(cursor: Cursor, point: ResumePoint) -> None:
+    """Place the cursor of a reader that another loader wraps. Only an epoch's start is known for it."""
     if point.done and cursor.chosen is None:
         raise StateError(
             f"The checkpoint lies within epoch {point.epoch}, and a plain DataLoader, or any other loader "

@@ -8,25 +8,27 @@ from numpy.typing import NDArray
 
 from streamkit.errors import ConfigError
 from streamkit.order.hashing import Ints, hash_each, hash_of
-from streamkit.order.mixing import apportion, deal
+from streamkit.order.mixing import apportion, interleave
 from streamkit.order.strata import Codes, shuffled_within
 
 _STEPS = 1_000_000  # to which a share is rounded
 
 
-class Line(NamedTuple):
-    """Samples that are to be dealt. Equal values, and equal keys, have one code."""
+class SplitColumns(NamedTuple):
+    """The columns that a split goes by, with a code for each sample. Equal values have one code."""
 
     classes: Codes
     groups: Codes | None
     keys: Codes | None
 
-    def take(self, places: Ints | slice) -> "Line":
-        return Line(self.classes[places], *(None if codes is None else codes[places] for codes in self[1:]))
+    def take(self, places: Ints | slice) -> "SplitColumns":
+        return SplitColumns(
+            self.classes[places], *(None if codes is None else codes[places] for codes in self[1:])
+        )
 
 
 class Arrivals(NamedTuple):
-    """For each sample of a line: how it came."""
+    """When each sample joined its stream."""
 
     streams: Ints
     #: Among all that its stream has ever had.
@@ -38,7 +40,7 @@ class Arrivals(NamedTuple):
 
     @staticmethod
     def of(stream: int, numbers: Ints, ends: Ints, is_dealt: NDArray[np.bool_] | None = None) -> "Arrivals":
-        """`ends` are the numbers at which the stream's batches end."""
+        """The arrivals of one stream's samples. `ends` are the numbers at which its batches end."""
         is_dealt = np.ones(len(numbers), bool) if is_dealt is None else is_dealt
         return Arrivals(
             np.full(len(numbers), stream), numbers, np.searchsorted(ends, numbers, "right"), is_dealt
@@ -50,11 +52,11 @@ class Arrivals(NamedTuple):
 
 
 def split_over_time(
-    everyone: Line,
+    everyone: SplitColumns,
     arrivals: Arrivals,
     shares: Sequence[float],
     seed: int,
-    split_first: Callable[[Line], Codes],
+    split_first: Callable[[SplitColumns], Codes],
     has_former: bool,
     stream_count: int,
 ) -> Codes:
@@ -69,7 +71,10 @@ def split_over_time(
     order, count = np.argsort(is_later, kind="stable"), int((~is_later).sum())
     places, line = places[order], line._replace(keys=keys).take(order)
     groups = None if line.groups is None else by_first_appearance(line.groups)
-    line, streams = Line(by_first_appearance(line.classes), groups, line.keys), arrivals.streams[places]
+    line, streams = (
+        SplitColumns(by_first_appearance(line.classes), groups, line.keys),
+        arrivals.streams[places],
+    )
 
     first = line.take(slice(count))
     parts: Codes = np.empty(len(names), np.min_scalar_type(len(shares)))
@@ -96,10 +101,10 @@ def split_over_time(
     return parts
 
 
-def _leaders(line: Line, count: int, streams: Ints) -> Ints:
-    """Whose part each sample gets.
+def _leaders(line: SplitColumns, count: int, streams: Ints) -> Ints:
+    """For each sample, the sample whose part it gets.
 
-    After the first `count`, that of the first with its key, or else its group.
+    The first `count` lead themselves. A later one follows the first with its key, or else with its group.
     """
     own = leaders = np.arange(len(streams))
     for codes in (line.groups, line.keys):
@@ -115,7 +120,10 @@ def _leaders(line: Line, count: int, streams: Ints) -> Ints:
 
 
 def _deal_later(shares: Sequence[float], key: int, classes: Codes, batches: Ints) -> Codes:
-    """Each class goes on where its last batch stopped, so that many small batches also keep to the shares."""
+    """The parts of appended samples.
+
+    Each class goes on where its last batch stopped, so that many small batches also keep to the shares.
+    """
     line = shuffled_within(classes.astype(np.int64) * (int(batches.max()) + 1) + batches, key)
     counts = np.bincount(classes)
     starts = _turns(key, np.arange(len(counts))) - (np.cumsum(counts) - counts)
@@ -125,13 +133,14 @@ def _deal_later(shares: Sequence[float], key: int, classes: Codes, batches: Ints
 
 
 def _turns(key: int, numbers: Ints) -> Ints:
+    """A pseudo-random turn, from 0 to `_STEPS`, for each number."""
     return (hash_each(key, numbers) % np.uint64(_STEPS)).astype(np.int64)
 
 
 def _parts_at(shares: Sequence[float], turns: Ints) -> Codes:
-    """Any stretch of turns is divided by the shares, to within a sample or two."""
+    """The part that each turn falls to. Any run of turns keeps to the shares, within a sample or two."""
     parts = np.empty(len(turns), np.min_scalar_type(len(shares)))
-    for part, where, _ in deal(apportion(_STEPS, shares), turns):
+    for part, where, _ in interleave(apportion(_STEPS, shares), turns):
         parts[where] = part
     return parts
 
@@ -144,9 +153,12 @@ def firsts_of(codes: Codes) -> Ints:
 
 
 def _roots(parents: Ints) -> Ints:
-    while not np.array_equal(parents, grandparents := parents[parents]):
+    """The root of each node in a forest, by pointer jumping."""
+    while True:
+        grandparents = parents[parents]
+        if np.array_equal(parents, grandparents):
+            return parents
         parents = grandparents
-    return parents
 
 
 def by_first_appearance(codes: Codes) -> Codes:
@@ -156,10 +168,12 @@ def by_first_appearance(codes: Codes) -> Codes:
     return numbers
 
 
-def joined(groups: Codes, keys: Codes) -> Codes:
+def merge_groups_by_key(groups: Codes, keys: Codes) -> Codes:
     """The groups, with any that share a key made one."""
     labels, firsts = np.arange(int(groups.max()) + 1), firsts_of(keys)
-    while not np.array_equal(ours := labels[groups], theirs := labels[groups[firsts]]):
+    while True:
+        ours, theirs = labels[groups], labels[groups[firsts]]
+        if np.array_equal(ours, theirs):
+            return by_first_appearance(ours)
         np.minimum.at(labels, np.maximum(ours, theirs), np.minimum(ours, theirs))
         labels = _roots(labels)
-    return by_first_appearance(labels[groups])

@@ -20,6 +20,7 @@ def _mix(x: Hashes) -> Hashes:
 
 
 def hash_of(*numbers: int) -> int:
+    """A 64-bit hash of some integers."""
     x = 0
     for number in numbers:
         x = (x + (number + 1) * GOLDEN) & _MASK
@@ -30,6 +31,7 @@ def hash_of(*numbers: int) -> int:
 
 
 def hash_each(key: int, values: Ints) -> Hashes:
+    """A 64-bit hash of each value, under `key`."""
     return _mix(np.uint64(key) + (values + 1).astype(np.uint64) * np.uint64(GOLDEN))
 
 

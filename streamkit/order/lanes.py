@@ -10,7 +10,7 @@ DEFAULT_WINDOW = 32
 
 
 def power_of_two(number: int) -> int:
-    """The largest that is not above `number`."""
+    """The largest power of two that is not above `number`."""
     return 1 << (max(number, 1).bit_length() - 1)
 
 
@@ -59,15 +59,20 @@ class Pass:
         self._starts = np.cumsum(lengths) - lengths
 
     def _shifts(self, rounds: Ints) -> Ints:
+        """By how much each round of the lanes is rotated. The last, short round is not."""
         count = self._lanes.count
         shifts = (hash_each(hash_of(self._key, 1), rounds) % np.uint64(count)).view(np.int64)
         return np.where(rounds < self._lanes.total // count, shifts, 0)
 
     def turns(self, positions: Ints) -> Ints:
+        """Whose turn each position is: `lane_of_turn` gives the lane that it reads."""
         return (positions + self._shifts(positions // self._lanes.count)) % self._lanes.count
 
     def locate(self, positions: Ints, rows: bool = True) -> Locations:
-        """Without `rows`, they are left unshuffled, which saves most of the work."""
+        """Where the samples at these positions are stored.
+
+        Without `rows`, the rows are left unshuffled, which saves most of the work.
+        """
         lanes = self._lanes
         items = lanes.lane_starts[lanes.lane_of_turn[self.turns(positions)]] + positions // lanes.count
         places = np.searchsorted(self._starts, items, "right") - 1

@@ -26,7 +26,7 @@ def _scaled(values: Ints, times: int, plus: int, over: int) -> Ints:
     return np.asarray((values.astype(object) * times + plus) // over, np.int64)
 
 
-def deal(counts: Sequence[int], positions: Ints) -> Iterator[tuple[int, Ints, Ints]]:
+def interleave(counts: Sequence[int], positions: Ints) -> Iterator[tuple[int, Ints, Ints]]:
     """Each stream's number, which of `positions` are its, and how far into the stream they are.
 
     The streams are halved again and again, and each half's positions are spaced as evenly as can be.
@@ -48,22 +48,26 @@ def deal(counts: Sequence[int], positions: Ints) -> Iterator[tuple[int, Ints, In
     return halve(0, len(counts), np.arange(len(positions)), positions)
 
 
-def dealt_before(counts: Sequence[int], position: int) -> list[int]:
-    """How many of the positions before `position` `deal` gives to each stream."""
+def counts_before(counts: Sequence[int], position: int) -> list[int]:
+    """How many of the positions before `position` `interleave` gives to each stream."""
     if len(counts) == 1:
         return [position]
     middle = len(counts) // 2
     both = sum(counts)
     left = (position * sum(counts[:middle]) + both // 2) // max(both, 1)
-    return dealt_before(counts[:middle], left) + dealt_before(counts[middle:], position - left)
+    return counts_before(counts[:middle], left) + counts_before(counts[middle:], position - left)
 
 
-def undeal(counts: Sequence[int], stream: int, inner: Ints) -> Ints:
+def interleaved_positions(counts: Sequence[int], stream: int, inner: Ints) -> Ints:
     """The positions in the epoch of a stream's own positions."""
     if len(counts) == 1:
         return inner
     middle = len(counts) // 2
     left, both = sum(counts[:middle]), sum(counts)
     if stream < middle:
-        return _scaled(undeal(counts[:middle], stream, inner), both, both - both // 2 - 1, left)
-    return _scaled(undeal(counts[middle:], stream - middle, inner), both, both // 2, both - left)
+        return _scaled(
+            interleaved_positions(counts[:middle], stream, inner), both, both - both // 2 - 1, left
+        )
+    return _scaled(
+        interleaved_positions(counts[middle:], stream - middle, inner), both, both // 2, both - left
+    )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from streamkit.order.mixing import dealt_before
+from streamkit.order.mixing import counts_before
 
 
 class Position(NamedTuple):
@@ -39,7 +39,7 @@ class Passes(NamedTuple):
 
     @property
     def first_epoch(self) -> int:
-        """The earliest that they know."""
+        """The earliest epoch that the passes describe."""
         return self.since.epoch - bool(self.ending)
 
     def place(self, stream: int, epoch: int, taken: int = 0) -> Place:
@@ -54,14 +54,14 @@ class Passes(NamedTuple):
 
     def at(self, position: Position) -> list[Place]:
         """Where each stream stands."""
-        taken = dealt_before(self.counts, position.offset)
+        taken = counts_before(self.counts, position.offset)
         return [self.place(stream, position.epoch, count) for stream, count in enumerate(taken)]
 
     def going_on_from(self, position: Position, places: Sequence[Place | None]) -> "Passes":
         """The passes that have each stream at its place when the run is at `position`. None begins a pass."""
         if not any(places) and not any(place.left for place in self.at(position)):
             return self
-        taken = dealt_before(self.counts, position.offset)
+        taken = counts_before(self.counts, position.offset)
         now = [place or fresh for place, fresh in zip(places, self.fresh, strict=True)]
         earlier = [place._replace(left=place.left + count) for place, count in zip(now, taken, strict=True)]
         return self._replace(places=earlier, since=position, ending=None)

@@ -76,10 +76,12 @@ class BatchPlan:
         return Position(self.epoch, self.order.total if steps == len(self) else self._reached(steps))
 
     def _reached(self, steps: int) -> int:
+        """The position that so many steps lead to, short of the epoch's end."""
         return int(self.bounds(steps, steps)[0])
 
     @property
     def usual_batch_size(self) -> int:
+        """The samples in a typical batch, by which memory and the cache are sized."""
         return self.batch_size
 
     @property
@@ -105,6 +107,7 @@ class BatchPlan:
 
     @property
     def repeats(self) -> int:
+        """How many samples come a second time, so that every rank has a last batch."""
         return self._uneven_end[1]
 
     def bounds(self, low: int, high: int) -> Ints:
@@ -116,7 +119,10 @@ class BatchPlan:
         return np.where(steps == len(self) - 1, bounds - self._uneven_end[0], bounds)
 
     def positions(self, slots: Ints) -> Ints:
-        """The slots past the epoch's end repeat the latest samples, whose shards are at hand."""
+        """The position that each slot reads. A *slot* is a position, or a place past the epoch's end.
+
+        The slots past the epoch's end repeat the latest samples, whose shards are at hand.
+        """
         total = self.order.total
         return np.where(slots < total, slots, (total - 1 - slots) % total) if self.repeats else slots
 
@@ -134,7 +140,7 @@ class BatchPlan:
         return slots[np.sort(ranked[(places >= before[steps]) & (places < up_to[steps])])], up_to - before
 
     def positions_of(self, step: int) -> Ints:
-        """Those of all ranks."""
+        """The positions of one step, over all ranks."""
         return self.positions(np.arange(*self.bounds(step, step + 1)))
 
     def _share(self, low: int, high: int, ranks: range | None = None) -> Ints:
@@ -146,7 +152,10 @@ class BatchPlan:
         return max(_CHUNK // (self.batch_size * self.ranks), 1)
 
     def blocks_over(self, first: int, last: int) -> range:
-        """A block is a few steps. These have all the steps between two times, and one more on each side."""
+        """The numbers of the blocks that cover two times, and a step more on each side.
+
+        A block is a few steps that are worked out at once.
+        """
         low, high = ((time - self.start) // (self.ranks * self.batch_size) for time in (first, last))
         low, high = (min(max(step, 0), len(self) - 1) for step in (low - 1, high + 1))
         return range(low // self._steps_at_once, high // self._steps_at_once + 1)
@@ -161,6 +170,7 @@ class BatchPlan:
         return islice(self._pieces(), self.worker, None, self.workers)
 
     def _pieces(self) -> Iterator[Step]:
+        """This rank's steps, each cut into pieces of `piece` samples."""
         total, piece = self.order.total, self.piece or self.batch_size
         at_once = self._steps_at_once
         for low in range(0, len(self), at_once):
@@ -195,6 +205,6 @@ class BatchPlan:
             self.epoch, None if all_lanes else self._share(0, probed)
         )
         coming = (last >= self.start) & (first < self.bounds(count, count)[0])
-        usual = Visits(shards[coming], np.maximum(first[coming], self.start), last[coming])
+        usual = Visits(shards, np.maximum(first, self.start), last).where(coming)
         # The last two steps are cut unevenly, so they can stray into other ranks' lanes.
         return Visits.join([usual, self.order.visits(self.epoch, self._share(count - 2, count))])

@@ -1,17 +1,19 @@
 """The one order: which sample stands at each position of each epoch."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
+from streamkit.memo import Memo
 from streamkit.order.hashing import Hashes, Ints, hash_each, hash_of
 from streamkit.order.lanes import DEFAULT_WINDOW, Lanes, Pass, power_of_two
-from streamkit.order.mixing import deal, undeal
+from streamkit.order.mixing import interleave, interleaved_positions
 from streamkit.order.passes import Passes, Place
-from streamkit.order.strata import Codes
+from streamkit.order.strata import Codes, split_by
 from streamkit.order.weights import SampleWeights, WeightedDraw
 
 DEFAULT_SEED = 9176
@@ -50,16 +52,19 @@ class Visits(NamedTuple):
     first: Ints
     last: Ints
 
+    def where(self, selection: NDArray[Any]) -> "Visits":
+        """The visits that a mask or an array of indices selects."""
+        return Visits(*(column[selection] for column in self))
+
     @staticmethod
     def join(many: Sequence["Visits"]) -> "Visits":
-        """All of them, by first position."""
+        """All the visits, sorted by first position."""
         empty = np.zeros(0, np.int64)
-        shards, first, last = (np.concatenate([empty, *(one[i] for one in many)]) for i in range(3))
-        order = np.argsort(first, kind="stable")
-        return Visits(shards[order], first[order], last[order])
+        joined = Visits(*(np.concatenate([empty, *(one[i] for one in many)]) for i in range(3)))
+        return joined.where(np.argsort(joined.first, kind="stable"))
 
 
-class _Reading(NamedTuple):
+class _OpenPass(NamedTuple):
     """One pass over a stream. It reads *slots*: a sample has one for each time that it comes."""
 
     order: Pass
@@ -77,7 +82,10 @@ def _reversed_bits(turns: Ints) -> Ints:
 
 
 def _variant(place: Place) -> int:
-    """0 in stored order and in the very first pass, which then have the rows that `dataset[i]` gives."""
+    """The seed by which a pass packs documents into rows.
+
+    0 in stored order and in the very first pass, which then have the rows that `dataset[i]` gives.
+    """
     is_later = place.window and (place.epoch or place.number)
     return hash_of(place.seed, place.epoch, place.number) >> 1 if is_later else 0
 
@@ -107,9 +115,10 @@ class Order:
         self.shard_starts = np.cumsum(np.concatenate([[0], *(part.sizes for part in parts)]))
         self._later: Self | None = None
         self._draws: dict[tuple[int, Place], WeightedDraw] = {}
-        self._readings: dict[tuple[int, Place], _Reading] = {}
+        self._open_passes: Memo[_OpenPass] = Memo(3 * len(parts))
 
     def _window_of(self, part: Part) -> int:
+        """How many of a stream's shards are mixed at a time."""
         if len(self.parts) <= _WINDOWS:
             return self.window
         return min(power_of_two(_WINDOWS * self.window * part.per_epoch // max(self.total, 1)), self.window)
@@ -137,10 +146,11 @@ class Order:
 
     @cached_property
     def lanes(self) -> list[Lanes]:
-        """By stream. Under weights they are epoch 0's: other epochs' differ only in their slots per shard."""
+        """Each stream's lanes. Under weights they are epoch 0's: others differ only in slots per shard."""
         return [self._lanes(stream, place)[0] for stream, place in enumerate(self.passes.fresh)]
 
     def _lanes(self, stream: int, place: Place) -> tuple[Lanes, Codes | None]:
+        """The lanes of a pass and, under weights, where each sample's slots end."""
         part = self.parts[stream].first(place.shards)
         ends, slot_ends = np.cumsum(part.sizes), None
         if part.chosen is not None:
@@ -154,51 +164,44 @@ class Order:
             ends = np.where(ends > 0, slot_ends[ends - 1].astype(np.int64), 0)
         return Lanes(np.diff(ends, prepend=0), place.window), slot_ends
 
-    def _reading(self, stream: int, place: Place) -> _Reading:
+    def _open_pass(self, stream: int, place: Place) -> _OpenPass:
         place = place._replace(left=0)
-        if (found := self._readings.get((stream, place))) is None:
-            if len(self._readings) >= 3 * len(self.parts):
-                self._readings.clear()
-            lanes, slot_ends = self._lanes(stream, place)
-            order = Pass(lanes, hash_of(place.seed, place.epoch, place.stream, place.number))
-            keys = _reversed_bits(np.arange(lanes.count))
-            if 0 < place.window < self.window:  # streams with few lanes would all crowd on the first ranks
-                keys += (1 << _TURN_BITS) // lanes.count * stream // len(self.parts)
-            found = _Reading(
-                order,
-                np.cumsum(lanes.sizes) - lanes.sizes,
-                slot_ends,
-                keys,
-                _variant(place) * self.parts[stream].is_packed,
-            )
-            self._readings[stream, place] = found
-        return found
+        return self._open_passes.get((stream, place), lambda: self._new_open_pass(stream, place))
 
-    def _split(self, epoch: int, positions: Ints) -> Iterator[tuple[int, _Reading, Ints, Ints]]:
+    def _new_open_pass(self, stream: int, place: Place) -> _OpenPass:
+        lanes, slot_ends = self._lanes(stream, place)
+        order = Pass(lanes, hash_of(place.seed, place.epoch, place.stream, place.number))
+        keys = _reversed_bits(np.arange(lanes.count))
+        if 0 < place.window < self.window:  # streams with few lanes would all crowd on the first ranks
+            keys += (1 << _TURN_BITS) // lanes.count * stream // len(self.parts)
+        variant = _variant(place) if self.parts[stream].is_packed else 0
+        return _OpenPass(order, np.cumsum(lanes.sizes) - lanes.sizes, slot_ends, keys, variant)
+
+    def _split(self, epoch: int, positions: Ints) -> Iterator[tuple[int, _OpenPass, Ints, Ints]]:
         """By stream and pass: which of `positions` fall there, and where in that pass."""
-        for stream, where, inner in deal(self.counts, positions):
+        for stream, where, inner in interleave(self.counts, positions):
             # Counted from the end of the pass that the last epoch left unfinished, which gets the number -1.
             beyond = inner - self.passes.place(stream, epoch).left
             numbers = np.maximum(beyond // self.passes.fresh[stream].length, -1)
-            order = np.argsort(numbers, kind="stable")
-            for group in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
+            for group in split_by(numbers, np.arange(len(numbers))):
                 place = self.passes.place(stream, epoch, int(inner[group[0]]) + 1)
-                yield stream, self._reading(stream, place), where[group], beyond[group] % place.length
+                yield stream, self._open_pass(stream, place), where[group], beyond[group] % place.length
 
-    def turns(self, epoch: int, positions: Ints) -> Ints:
-        turns = np.empty_like(positions)
+    def _map_passes(
+        self, epoch: int, positions: Ints, values: Callable[[_OpenPass, Ints], Ints | int]
+    ) -> Ints:
+        """A value for each position, from `values` of its pass and of its place in that pass."""
+        result = np.empty_like(positions)
         for _, reading, where, inner in self._split(epoch, positions):
-            turns[where] = reading.order.turns(inner)
-        return turns
+            result[where] = values(reading, inner)
+        return result
 
     def rank_keys(self, epoch: int, positions: Ints) -> Ints:
         """Sorting a step by these gives a rank the same lanes in every step, and so its own shards."""
-        keys = np.empty_like(positions)
-        for _, reading, where, inner in self._split(epoch, positions):
-            keys[where] = reading.rank_keys[reading.order.turns(inner)]
-        return keys
+        return self._map_passes(epoch, positions, lambda one, inner: one.rank_keys[one.order.turns(inner)])
 
     def samples(self, epoch: int, positions: Ints) -> Ints:
+        """The number of the sample at each position."""
         samples = np.empty_like(positions)
         for stream, (order, first_slots, slot_ends, *_), where, inner in self._split(epoch, positions):
             shards, rows, _ = order.locate(inner)
@@ -213,10 +216,7 @@ class Order:
         """For packed streams: what names the pass that each position falls in."""
         if not any(part.is_packed for part in self.parts):
             return None
-        variants = np.empty_like(positions)
-        for _, reading, where, _ in self._split(epoch, positions):
-            variants[where] = reading.variant
-        return variants
+        return self._map_passes(epoch, positions, lambda one, _: one.variant)
 
     def seeds(self, epoch: int, positions: Ints) -> Hashes:
         """What the transform's generators start from at each position."""
@@ -243,17 +243,20 @@ class Order:
         found = []
         turns: dict[int, Ints | None] = {stream: None for stream, count in enumerate(self.counts) if count}
         if probes is not None:
-            probed = self.turns(epoch, probes)
-            turns = {stream: np.unique(probed[where]) for stream, where, _ in deal(self.counts, probes)}
+            probed = self._map_passes(epoch, probes, lambda one, inner: one.order.turns(inner))
+            turns = {stream: np.unique(probed[where]) for stream, where, _ in interleave(self.counts, probes)}
         for stream, own_turns in turns.items():
             count, taken = self.counts[stream], 0
             for _ in range(2 + _MOST_FORECAST // (len(self.lanes[stream].segment_shards) + 1000)):
                 place = self.passes.place(stream, epoch, taken + 1)
                 taken += 1 + place.left
-                shards, first, last = self._reading(stream, place).order.spans(own_turns)
+                shards, first, last = self._open_pass(stream, place).order.spans(own_turns)
                 first, last = first + (taken - place.length), last + (taken - place.length)
                 within = (first < count) & (last >= 0)
-                times = (undeal(self.counts, stream, at[within].clip(0, count - 1)) for at in (first, last))
+                times = (
+                    interleaved_positions(self.counts, stream, at[within].clip(0, count - 1))
+                    for at in (first, last)
+                )
                 found.append(Visits(self.first_shards[stream] + shards[within], *times))
                 if taken >= count:
                     break

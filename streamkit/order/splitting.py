@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from streamkit.order.hashing import hash_each, hash_of
-from streamkit.order.mixing import deal
+from streamkit.order.mixing import interleave
 from streamkit.order.strata import CHUNK, Codes, counts_of, narrowest, shuffled_within
 
 
@@ -20,7 +20,7 @@ def split(sizes: Sequence[int], seed: int, classes: Codes, groups: Codes | None 
         return _split_groups(sizes, key, strata.astype(np.uint32), groups)[groups]
     line, parts = shuffled_within(strata, key), np.empty(len(strata), np.min_scalar_type(len(sizes)))
     for start in range(0, len(line), CHUNK):
-        for part, where, _ in deal(sizes, np.arange(start, min(start + CHUNK, len(line)))):
+        for part, where, _ in interleave(sizes, np.arange(start, min(start + CHUNK, len(line)))):
             parts[line[start + where]] = part
     return parts
 
@@ -40,7 +40,8 @@ def _split_groups(sizes: Sequence[int], key: int, strata: Codes, groups: Codes) 
         for count, is_large in zip(members[chunk].tolist(), large[chunk].tolist(), strict=True):
             after = [lack + count * size for lack, size in zip(behind, sizes, strict=True)]
             needs = after if is_large else behind
-            chosen.append(part := needs.index(max(needs)))
+            part = needs.index(max(needs))
+            chosen.append(part)
             after[part] -= count * len(groups)
             behind = after
         parts[chunk] = chosen
@@ -49,6 +50,7 @@ def _split_groups(sizes: Sequence[int], key: int, strata: Codes, groups: Codes) 
 
 
 def _fill_empty_parts(parts: Codes, count: int, smallest: Codes) -> None:
+    """Move one of the `smallest` groups into each part that got none."""
     held = np.bincount(parts, minlength=count)
     for group in smallest:
         if held.min() == 0 and held[parts[group]] > 1:

@@ -18,8 +18,14 @@ def chunks_of(count: int) -> Iterator[slice]:
     return (slice(start, min(start + CHUNK, count)) for start in range(0, count, CHUNK))
 
 
+def split_by(keys: Ints, places: Ints) -> list[Ints]:
+    """`places` in groups that have one value of `keys[place]`, by ascending value. Each keeps its order."""
+    places = places[np.argsort(keys[places], kind="stable")]
+    return np.split(places, np.flatnonzero(np.diff(keys[places])) + 1)
+
+
 def narrowest(codes: Codes) -> Codes:
-    """In the smallest type that holds them."""
+    """The codes, in the smallest type that holds them."""
     return codes.astype(np.min_scalar_type(codes.max(initial=0)), copy=False)
 
 

@@ -28,10 +28,14 @@ class SampleWeights(NamedTuple):
 
 
 def _running_sums(chunks: Iterable[Floats]) -> Iterator[Floats]:
-    """Each begins with the sum before its chunk. Unlike `sum`, it adds in one order on every machine."""
+    """The cumulative sums, chunk by chunk.
+
+    Each begins with the sum before its chunk. Unlike `sum`, it adds in one order on every machine.
+    """
     sums = np.zeros(1)
     for values in chunks:
-        yield (sums := np.cumsum(np.concatenate([sums[-1:], values])))
+        sums = np.cumsum(np.concatenate([sums[-1:], values]))
+        yield sums
 
 
 def _total(chunks: Iterable[Floats]) -> float:

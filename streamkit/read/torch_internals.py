@@ -32,7 +32,7 @@ class PlainLoader(NamedTuple):
 
 
 def fetching_loader() -> PlainLoader | None:
-    """The one that is making a batch from the caller's items, in this process or for its parent."""
+    """The plain `DataLoader` that is making a batch from the caller's items, here or for its parent."""
     for frame in running("torch.utils.data._utils.fetch")[:1]:
         variables = frame.f_locals
         fetcher = variables["self"]

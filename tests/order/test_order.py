@@ -105,6 +105,13 @@ def test_every_rank_takes_len_steps_and_every_sample_comes_once(numbers, count, 
         assert any(warning.category is sk.StreamkitWarning for warning in caught) == bool(repeats)
 
 
+@pytest.mark.parametrize("count, batch_size, helps", [(103, 1, True), (2, 1, False), (2, 8, False)])
+def test_larger_batches_are_advised_only_where_they_avoid_repeats(numbers, count, batch_size, helps):
+    with pytest.warns(sk.StreamkitWarning, match="are repeated at the end") as caught:
+        ids(loaders(numbers(count), 4, batch_size)[0])
+    assert ("batch size above 1 avoids this" in str(caught[0].message)) == helps
+
+
 def test_drop_last_drops_the_short_global_batch(numbers):
     group = loaders(numbers(103), 3, 4, loader={"drop_last": True})
     assert global_batches(group) == global_batches(loaders(numbers(103), 1, 12))[:8]

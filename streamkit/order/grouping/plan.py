@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from streamkit.memo import Memo
 from streamkit.order.grouping.rules import Rule
 from streamkit.order.grouping.schedule import Cut, Schedule, Stretch, schedule_of
 from streamkit.order.hashing import Ints
 from streamkit.order.plan import EXACT_FORECAST, BatchPlan, Step
 from streamkit.order.sequence import Order, Visits
+from streamkit.order.strata import split_by
 
 _SCHEDULES_KEPT = 6
 
@@ -21,18 +23,19 @@ class Grouping:
     """A rule, and the last few schedules that were made by it. Each costs a pass over its values."""
 
     rule: Rule
-    _schedules: dict[str, Schedule] = field(default_factory=dict)
+    _schedules: Memo[Schedule] = field(default_factory=lambda: Memo(_SCHEDULES_KEPT))
 
     def schedule(self, order: Order, epoch: int, cuts: tuple[Cut, ...]) -> Schedule:
         key = repr((order.passes, [bool(part.weights) for part in order.parts], epoch, cuts))
-        found = self._schedules.pop(key, None) or schedule_of(order, epoch, self.rule, cuts)
-        self._schedules = dict([*self._schedules.copy().items(), (key, found)][-_SCHEDULES_KEPT:])
-        return found
+        return self._schedules.get(key, lambda: schedule_of(order, epoch, self.rule, cuts))
 
 
 @dataclass(frozen=True, kw_only=True)
 class GroupedPlan(BatchPlan):
-    """Its `start`, and its steps' ends, count slots. `cuts` say how the epoch was cut before `start`."""
+    """A `BatchPlan` whose steps are regrouped by a rule.
+
+    Its `start`, and its steps' ends, count slots. `cuts` say how the epoch was cut before `start`.
+    """
 
     grouping: Grouping
     cuts: tuple[Cut, ...] = ()
@@ -52,6 +55,7 @@ class GroupedPlan(BatchPlan):
 
     @cached_property
     def _taken(self) -> int:
+        """How many of the schedule's steps lie before `start`."""
         return self._schedule.steps_until(self.start)
 
     def __len__(self) -> int:
@@ -72,6 +76,7 @@ class GroupedPlan(BatchPlan):
         return int(np.diff(self._schedule.edges).max())
 
     def _locate(self, step: int) -> tuple[Stretch, int]:
+        """The stretch that holds one of the plan's steps, and the step's number within it."""
         number = self._schedule.stretch_of(self._taken + step)
         return self._schedule.stretch(number), self._taken + step - self._schedule.steps_before(number)
 
@@ -88,10 +93,8 @@ class GroupedPlan(BatchPlan):
 
     def _to_come(self, number: int, ranks: range, keep: bool) -> tuple[Stretch, Ints]:
         """A stretch, and the places in it of what those ranks have yet to take."""
-        stretch, taken = (
-            self._schedule.stretch(number, keep),
-            self._taken - self._schedule.steps_before(number),
-        )
+        stretch = self._schedule.stretch(number, keep)
+        taken = self._taken - self._schedule.steps_before(number)
         is_theirs = (stretch.ranks >= ranks.start) & (stretch.ranks < ranks.stop)
         return stretch, np.flatnonzero(is_theirs & (stretch.steps >= taken))
 
@@ -104,10 +107,12 @@ class GroupedPlan(BatchPlan):
 
     def __iter__(self) -> Iterator[Step]:
         rule = self.grouping.rule
-        for number in self.blocks_over(self.start, self.order.total) if len(self) else ():
+        if not len(self):
+            return
+        for number in self.blocks_over(self.start, self.order.total):
             stretch, places = self._to_come(number, range(self.rank, self.rank + 1), keep=True)
-            seeds, steps = self.order.seeds(self.epoch, stretch.positions), stretch.steps[places]
-            for own in np.split(places, np.flatnonzero(np.diff(steps)) + 1):
+            seeds = self.order.seeds(self.epoch, stretch.positions)
+            for own in split_by(stretch.steps, places):
                 samples, end = stretch.samples[own], int(stretch.ends[stretch.steps[own[0]]])
                 variants, repeats = rule.variants(rule.values[samples]), int(stretch.is_repeat[own].sum())
                 yield Step(stretch.positions[own], samples, seeds[own], end, repeats, variants)
@@ -135,7 +140,7 @@ class GroupedPlan(BatchPlan):
         last = np.maximum(last, max(self.cuts[-1].origin + len(carried) - 1, self.start))
         begins = edges[(np.searchsorted(edges, first, "right") - 1).clip(0, len(edges) - 2)]
         ends = edges[np.searchsorted(edges, last, "right").clip(1, len(edges) - 1)] - 1
-        return Visits(shards[coming], np.maximum(begins, self.start)[coming], ends[coming])
+        return Visits(shards, np.maximum(begins, self.start), ends).where(coming)
 
     def state(self, slot: int) -> dict[str, Any]:
         """What a state at that slot must say. Until `open` more steps are taken, it depends on the rule."""

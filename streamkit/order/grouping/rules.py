@@ -21,7 +21,10 @@ USUAL_STEPS = 64
 
 @dataclass(frozen=True, eq=False)
 class Rule(ABC):
-    """`values` has one for each stored sample. `name` tells a state which rule it was saved under."""
+    """A way to choose which samples share a batch.
+
+    `values` has one for each stored sample. `name` tells a state which rule it was saved under.
+    """
 
     name: str
     values: Values
@@ -35,7 +38,7 @@ class Rule(ABC):
 
     @abstractmethod
     def steps_wanted(self, values: Values, batch_size: int) -> int:
-        """In a stretch of an epoch that has these samples."""
+        """How many steps a stretch should have, in an epoch with these samples."""
 
     def variants(self, values: Values) -> Ints | None:
         """For the samples of one batch: how each is to be made, if that depends on the batch."""
@@ -112,7 +115,7 @@ class UnevenRule(Rule):
 
     @abstractmethod
     def sizes(self, lined_up: Values, batch_size: int) -> Iterator[int]:
-        """Of the fewest batches that a `line` can be cut into."""
+        """The sizes of the fewest batches that samples in the order of `line` can be cut into."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,7 +144,8 @@ class Budget(UnevenRule, Sorted):
     def sizes(self, lined_up: Values, batch_size: int) -> Iterator[int]:
         most, start = self._most(lined_up, batch_size), 0
         while start < len(most):
-            yield (size := min(int(most[start]), len(most) - start))
+            size = min(int(most[start]), len(most) - start)
+            yield size
             start += size
 
 
@@ -167,6 +171,7 @@ class OneValue(UnevenRule):
 
 
 def _distinct(codes: Values) -> int:
+    """How many different codes there are."""
     is_seen = np.zeros(int(codes.max()) + 1, bool)
     is_seen[codes] = True
     return int(is_seen.sum())

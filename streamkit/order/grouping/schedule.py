@@ -16,10 +16,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streamkit.errors import ConfigError, StateError
+from streamkit.memo import Memo
 from streamkit.order.grouping.rules import FULL, USUAL_STEPS, Budget, Rule, UnevenRule, Values
 from streamkit.order.hashing import Ints, hash_each, hash_of
 from streamkit.order.plan import BatchPlan
 from streamkit.order.sequence import Order, Part
+from streamkit.order.strata import split_by
 from streamkit.threads import ForkSafeLock
 
 CHANGED_VALUES = (
@@ -71,7 +73,7 @@ class Schedule(ABC):
         self.carried: Ints = np.zeros(0, np.int64)
         if len(cuts) > 1:
             self.carried = schedule_of(order, epoch, rule, cuts[:-1])._left_at(self.cut.origin)
-        self._stretches: dict[int, Stretch] = {}
+        self._stretches: Memo[Stretch] = Memo(_STRETCHES_KEPT)
         # In the epoch that an append falls in, the streams are as they were before it.
         self._parts = [
             part.first(fresh.shards) for part, fresh in zip(order.parts, order.passes.fresh, strict=True)
@@ -79,12 +81,14 @@ class Schedule(ABC):
 
     @abstractmethod
     def steps_before(self, number: int) -> int:
-        """Those of the stretches before that one."""
+        """How many steps the stretches before that one have."""
 
     @abstractmethod
-    def _arranged(self, number: int) -> Stretch: ...
+    def _arranged(self, number: int) -> Stretch:
+        """Work out which step and rank each sample of a stretch goes to."""
 
     def positions(self, slots: Ints) -> Ints:
+        """The position of the order that each slot holds before it is regrouped."""
         places = slots - self.cut.origin
         is_carried = (places >= 0) & (places < len(self.carried))
         positions = slots.copy()
@@ -92,21 +96,20 @@ class Schedule(ABC):
         return positions
 
     def stretch(self, number: int, keep: bool = True) -> Stretch:
-        if (found := self._stretches.get(number)) is None:
-            found = self._arranged(number)
-            if keep:
-                self._stretches = dict([*self._stretches.items(), (number, found)][-_STRETCHES_KEPT:])
-        return found
+        return self._stretches.get(number, lambda: self._arranged(number), keep)
 
     def stretch_at(self, slot: int) -> int:
+        """The number of the stretch that holds a slot."""
         return min(max(bisect_right(self.edges, slot) - 1, 0), len(self.edges) - 2)
 
     def stretch_of(self, step: int) -> int:
+        """The number of the stretch that holds a step."""
         return next(n for n in range(len(self.edges) - 1) if self.steps_before(n + 1) > step)
 
     def steps_until(self, slot: int) -> int:
+        """How many steps lead to a slot. Raises StateError if no step ends there."""
         if slot <= self.cut.origin or slot >= self.edges[-1]:
-            return self.steps * (slot > self.cut.origin)
+            return self.steps if slot > self.cut.origin else 0
         number = self.stretch_at(slot)
         if slot == self.edges[number]:
             return self.steps_before(number)
@@ -144,15 +147,16 @@ class Schedule(ABC):
         return max(min(self.rule.steps_wanted(self._all_values(), self.cut.batch_size), most), USUAL_STEPS)
 
     def _key(self, number: int) -> int:
+        """The seed of a stretch's random choices."""
         return hash_of(self.order.seed, self.epoch * self.order.shuffle, self.edges[number], 1)
 
     def _line(self, number: int, values: Values) -> Ints:
         return self.rule.line(values, self.cut.batch_size, self._key(number), is_alone=len(self.edges) == 2)
 
     def _shuffled_steps(self, number: int, count: int, fixed: int) -> Ints:
-        """The same on all ranks, so that a step's batches are alike.
+        """A permutation of a stretch's steps that leaves the last `fixed` in place.
 
-        The last so many are `fixed` in place.
+        It is the same on all ranks, so that a step's batches are alike.
         """
         moved = np.argsort(hash_each(self._key(number), np.arange(max(count - fixed, 0))))
         return np.concatenate([moved, np.arange(len(moved), count)])
@@ -167,7 +171,10 @@ class Schedule(ABC):
         ranks: Ints,
         is_repeat: Any,
     ) -> Stretch:
-        """`places` are in `positions` and `samples`, and each goes to one of the `steps` and `ranks`."""
+        """Build a `Stretch` from an assignment of its samples.
+
+        `places` are in `positions` and `samples`, and each goes to one of the `steps` and `ranks`.
+        """
         order = np.lexsort((is_repeat, ranks, steps))
         places, ends = places[order], self.edges[number] + np.cumsum(np.bincount(steps[~is_repeat]))
         if number == len(self.edges) - 2:
@@ -180,7 +187,7 @@ class Schedule(ABC):
 
 
 class EvenSchedule(Schedule):
-    """The steps have the sizes that they would have without a rule, and each rank the same samples."""
+    """A schedule whose steps have the sizes, and whose ranks the samples, that they have without a rule."""
 
     def __init__(self, order: Order, epoch: int, rule: Rule, cuts: Sequence[Cut]) -> None:
         super().__init__(order, epoch, rule, cuts)
@@ -208,7 +215,7 @@ class EvenSchedule(Schedule):
             number, len(sizes), fixed=int((sizes != count * self.cut.batch_size).sum())
         )
         places = np.arange(len(slots))
-        for own in _by_rank(ranks, places[~is_repeat]):
+        for own in split_by(ranks, places[~is_repeat]):
             room = np.bincount(steps[own], minlength=len(sizes))
             by_step = np.argsort(np.repeat(turns, room[turns]), kind="stable")
             places[own] = own[self._line(number, self.rule.values[samples[own]])][by_step]
@@ -216,7 +223,7 @@ class EvenSchedule(Schedule):
 
 
 class _Costs(NamedTuple):
-    """Of all the samples that a schedule has."""
+    """What all the samples of a schedule cost, in shares of a batch."""
 
     total: int
     variance: float  # 0 if no epoch has more than the total
@@ -225,9 +232,9 @@ class _Costs(NamedTuple):
 
 
 class UnevenSchedule(Schedule):
-    """The number of steps is an upper bound that holds in every epoch.
+    """A schedule for batches that differ in size.
 
-    Batches are halved to make up for it.
+    The number of steps is an upper bound that holds in every epoch. Batches are halved to make up for it.
     """
 
     rule: UnevenRule
@@ -245,6 +252,7 @@ class UnevenSchedule(Schedule):
         self._firsts, self._spent, self._lock = [0], 0, ForkSafeLock()
 
     def _count_steps(self, left: int) -> int:
+        """The steps that are enough for the `left` samples in any epoch."""
         costs, ranks, count = self._costs, self.cut.ranks, len(self.edges) - 1
         bound = (_with_margin(costs.total, costs.variance) // ranks + count * self._waste) // FULL
         if count == 1 and costs.is_exact:
@@ -280,7 +288,7 @@ class UnevenSchedule(Schedule):
         return _Costs(total, 0 if is_exact else float(f"{variance:.2g}"), waste, is_exact)
 
     def _costliest_run(self, values: Values, count: int) -> int:
-        """Of so many samples in stored order, where chance evens nothing out."""
+        """The highest cost of `count` consecutive samples: in stored order, chance evens nothing out."""
         if not count:
             return 0
         sums = np.cumsum(self.rule.costs(np.concatenate([values, values[:count]]), self.cut.batch_size))
@@ -304,31 +312,30 @@ class UnevenSchedule(Schedule):
     def steps_before(self, number: int) -> int:
         with self._lock:
             while len(self._firsts) <= number:
-                self._firsts.append(self._firsts[-1] + self._allot(len(self._firsts) - 1))
+                self._firsts.append(self._firsts[-1] + self._steps_of_next_stretch(len(self._firsts) - 1))
             return self._firsts[number]
 
-    def _allot(self, number: int) -> int:
+    def _steps_of_next_stretch(self, number: int) -> int:
         """The steps of the next stretch: those that it may need, and its share of those that are to spare."""
         start, stop = self.edges[number : number + 2]
         ranks, costs, left = self.cut.ranks, self._costs, self.steps - self._firsts[-1]
         if stop == self.order.total:
             return left
-        self._spent += (cost := self._cost_of(start, stop))
+        cost = self._cost_of(start, stop)
+        self._spent += cost
         share = (self.order.total - stop) / (self.order.total - self.cut.origin)
-        later = (
-            _with_margin(int(costs.total * share), costs.variance * share)
-            if costs.variance
-            else costs.total - self._spent
-        )
-        own, others = (
-            cost // ranks + self._waste,
-            later // ranks + (len(self.edges) - 2 - number) * self._waste,
-        )
+        later = costs.total - self._spent
+        if costs.variance:
+            later = _with_margin(int(costs.total * share), costs.variance * share)
+        stretches_left = len(self.edges) - 2 - number
+        own = cost // ranks + self._waste
+        others = later // ranks + stretches_left * self._waste
         most_later = max((self.order.total - stop) // ranks, self.steps - (stop - self.cut.origin) // ranks)
         steps = max(own // FULL, left * own // (own + others), left - most_later)
-        return max(min(steps, (stop - start) // ranks, left - (len(self.edges) - 2 - number)), 1)
+        return max(min(steps, (stop - start) // ranks, left - stretches_left), 1)
 
     def _batches(self, number: int, values: Values) -> tuple[Ints, list[int]]:
+        """The samples' order, and the sizes of the fewest batches that it can be cut into."""
         line = self._line(number, values)
         return line, list(self.rule.sizes(values[line], self.cut.batch_size))
 
@@ -338,7 +345,8 @@ class UnevenSchedule(Schedule):
         values = self.rule.values[samples]
         # Each rank keeps to its own lanes, as far as they have its share of the costs.
         by_lane = np.argsort(self.order.rank_keys(self.epoch, positions), kind="stable")
-        ends = np.cumsum(costs := self.rule.costs(values[by_lane], self.cut.batch_size))
+        costs = self.rule.costs(values[by_lane], self.cut.batch_size)
+        ends = np.cumsum(costs)
         owners = (ends - costs) // -(-int(ends[-1]) // ranks)
         by_rank = [
             (own, *self._batches(number, values[own]))
@@ -359,10 +367,8 @@ class UnevenSchedule(Schedule):
             sizes = _halved(fewest, min(ranks * count, len(places)))
             steps_of, ranks_of = np.divmod(np.arange(ranks * count), ranks)
         repeats = ranks * count - len(sizes)
-        places, sizes = (
-            np.append(places, places[-1:].repeat(repeats)),
-            np.append(sizes, np.ones(repeats, int)),
-        )
+        places = np.append(places, places[-1:].repeat(repeats))
+        sizes = np.append(sizes, np.ones(repeats, int))
         steps = self._shuffled_steps(number, count, fixed=repeats > 0)[steps_of]
         is_repeat = np.arange(len(places)) >= len(positions)
         return self._sorted(
@@ -372,11 +378,6 @@ class UnevenSchedule(Schedule):
 
 def _with_margin(total: int, variance: float) -> int:
     return total + math.ceil(_DEVIATIONS * math.sqrt(variance))
-
-
-def _by_rank(ranks: Ints, places: Ints) -> list[Ints]:
-    places = places[np.argsort(ranks[places], kind="stable")]
-    return np.split(places, np.flatnonzero(np.diff(ranks[places])) + 1)
 
 
 def _halved(sizes: Sequence[int], count: int) -> Ints:

@@ -37,7 +37,8 @@ def stream_catalogs(description: Description, columns: Collection[str] | None = 
     """For each stream, the rows of its chosen samples in stored order, with those `columns` that it has."""
     for number, stream in enumerate(description.streams):
         table = as_served(description, number, stored_catalog(description, number, columns), columns)
-        if (chosen := stream.chosen) is not None:
+        chosen = stream.chosen
+        if chosen is not None:
             # `take` would first join all of a column's chunks, which fails for more than 2 GB of text.
             kept = np.zeros(len(table), bool)
             kept[chosen] = True
@@ -58,13 +59,13 @@ def stored_catalog(description: Description, stream: int, columns: Collection[st
 
 
 def constant_lengths(description: Description, stream: int) -> dict[str, int]:
-    """Of the arrays that have one shape, which a catalog leaves out."""
+    """The `_length` columns that a catalog leaves out, since their arrays all have one shape."""
     shapes = description.streams[stream].origin.index.joined.shapes or {}
     return {f"{name}_length": shape[0] for name, shape in shapes.items() if shape}
 
 
 def rows_by_shard(description: Description, stream: int, columns: Collection[str]) -> Iterator[pa.Table]:
-    """The same a shard at a time, for a catalog of any size."""
+    """A stream's catalog, a shard at a time, so that it may be of any size."""
     with _opened(description, stream) as catalog:
         yield from catalog.by_shard([name for name in catalog.names if name in columns])
 
@@ -76,8 +77,9 @@ def as_served(
     import pyarrow as pa
 
     spec, name = description.processor.specs[stream], description.streams[stream].name
-    for column in set(spec.meaning.numbered) & set(table.column_names) if spec.renumbering else ():
-        if pa.types.is_integer(kind := table[column].type):
+    for column in set(spec.meaning.numbered) & set(table.column_names):
+        kind = table[column].type
+        if spec.renumbering and pa.types.is_integer(kind):
             labels = renumbered(table[column].fill_null(0).to_numpy(), spec.renumbering)
             array = pa.array(labels, kind, mask=table[column].is_null().to_numpy())
             table = table.set_column(table.column_names.index(column), column, array)
@@ -87,6 +89,7 @@ def as_served(
 
 
 def ledger_of(description: Description, stream: int) -> Ledger:
+    """The record of a stream's corrected and deleted samples."""
     from streamkit.catalog.ledger import Ledger
 
     origin = description.streams[stream].origin
@@ -120,24 +123,23 @@ def catalog_of(description: Description, columns: Sequence[str] | None = None) -
 
 
 def catalog_contents(description: Description) -> str:
-    """For the error about a column that a stream's catalog does not have."""
+    """Sentences that say which columns the catalog has, for the error about one that it lacks."""
     by_stream = catalog_columns(description)
     names = dict.fromkeys(chain.from_iterable(by_stream))
     message = f"The catalog has {', '.join(map(repr, names))}."
-    stored = dict.fromkeys(name for s in description.streams for name in s.origin.index.joined.schema.names)
-    if others := [name for name in stored if name not in names]:
+    schemas = [stream.origin.index.joined.schema for stream in description.streams]
+    stored = dict.fromkeys(name for schema in schemas for name in schema.names)
+    others = [name for name in stored if name not in names]
+    if others:
         message += (
             f" It leaves out {', '.join(map(repr, others))}, since it holds only numbers, bools and texts of "
             "up to 256 bytes. `add_columns` can compute such a column from them."
         )
-        if any(
-            kind.encoding == "bytes"
-            for s in description.streams
-            for kind in s.origin.index.joined.schema.types
-        ):
+        if any(kind.encoding == "bytes" for schema in schemas for kind in schema.types):
             message += " If sounds lack their durations, run `streamkit catalog --rebuild`."
     for stream, own in zip(description.streams, by_stream, strict=True):
-        if lacking := [name for name in names if name not in own]:
+        lacking = [name for name in names if name not in own]
+        if lacking:
             return (
                 f"{message} But {stream.origin.url} lacks {', '.join(map(repr, lacking))}. Make the view of "
                 "the dataset that has the column, and mix that, as in `Stream(web.filter(...))`."
@@ -147,6 +149,7 @@ def catalog_contents(description: Description) -> str:
 
 @contextmanager
 def _opened(description: Description, stream: int) -> Iterator[CatalogFile]:
+    """Open a stream's catalog: the stored one, one built on this machine, or one stored since."""
     from streamkit.catalog.file import CatalogFile
 
     description.refuse_if_packed()
@@ -162,7 +165,8 @@ def _opened(description: Description, stream: int) -> Iterator[CatalogFile]:
             file = stack.enter_context(open_catalog(origin, index.catalog, cache))
             catalog = CatalogFile(file, index, store.url_of(index.catalog.name))
         except (ConfigError, NotFoundError, DataError):
-            if kept := stack.enter_context(open_kept_catalog(origin, cache)):
+            kept = stack.enter_context(open_kept_catalog(origin, cache))
+            if kept:
                 catalog = CatalogFile(kept, index, kept.name)
             else:  # `streamkit catalog` may have built another since the dataset was opened
                 later = read_index(store)

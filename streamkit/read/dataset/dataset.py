@@ -22,7 +22,7 @@ from streamkit.read.dataset.description import Description, processor_for, store
 from streamkit.read.dataset.indexing import Indexable
 from streamkit.read.dataset.iteration import iterate
 from streamkit.read.dataset.options import ORDER_SETTINGS, SAMPLE_SETTINGS, DatasetOptions
-from streamkit.read.dataset.streams import Reading, Remote, Stream, open_streams
+from streamkit.read.dataset.streams import ParquetSettings, Remote, Stream, open_streams
 from streamkit.read.dataset.subclass import overrides, refuse_assignment
 from streamkit.read.dataset.views.selectable import Selectable
 from streamkit.read.loader.cursor import Cursor
@@ -36,6 +36,10 @@ from streamkit.read.stages.transform import Transform
 from streamkit.read.trainers import Purpose, purpose_of, running
 from streamkit.stores import Location, Options
 from streamkit.units import whole_number
+
+#: Where torch asks for a dataset's length in order to choose indices by it.
+_INDEXING_MODULES = ("torch.utils.data.dataset", "torch.utils.data.sampler", "torch.utils.data.distr")
+_INDEXING_FUNCTIONS = ("random_split", "num_samples", "__init__", "__iter__")
 
 
 class StreamingDataset(Indexable, Selectable, mosaic.ShardAttributes, IterableDataset[Any]):
@@ -156,8 +160,8 @@ class StreamingDataset(Indexable, Selectable, mosaic.ShardAttributes, IterableDa
         # One folder for all the streams, so that one limit covers them.
         folders: list[Any] = [s.view.local if s.view else s.remote and s.local for s in self.streams]
         folder = next(filter(None, [local if streams else None, *folders]), None)
-        reading = Reading(stored_columns(options), CacheFolder(folder, options.cache_limit))
-        opened = open_streams(self.streams, split, for_stores, bool(local), allow_unsafe_types, reading)
+        parquet = ParquetSettings(stored_columns(options), CacheFolder(folder, options.cache_limit))
+        opened = open_streams(self.streams, split, for_stores, bool(local), allow_unsafe_types, parquet)
         # What concerns the whole mix, and was left out, is taken from the first view that says.
         for stream in opened:
             inherited = {n: value for n, value in stream.options.given.items() if n not in SAMPLE_SETTINGS}
@@ -170,8 +174,9 @@ class StreamingDataset(Indexable, Selectable, mosaic.ShardAttributes, IterableDa
         mosaic.fill_in_weights(self.streams, self.data_description)
 
     def _describe(self, description: Description, history: History | None) -> Self:
-        """Become that dataset. It is for a new object, or a copy that nobody else has yet."""
-        if custom := self._custom(description):
+        """Become the dataset that is described. Only for a new object, or a copy that nobody has yet."""
+        custom = self._custom(description)
+        if custom:
             description = replace(description, processor=replace(description.processor, custom=custom))
         options, order = description.options, description.order
         attributes = {
@@ -246,7 +251,8 @@ class StreamingDataset(Indexable, Selectable, mosaic.ShardAttributes, IterableDa
         return other
 
     def _with_view(self, view: Description) -> Any:
-        if overrides(self, StreamingDataset, "__iter__"):
+        """A dataset like this one, with the samples of `view`."""
+        if has_own_iter(self):
             raise ConfigError(
                 f"A subset or view cannot run {type(self).__name__}'s own `__iter__`. Move that code to "
                 "`__getitem__` or to `transform`."
@@ -284,16 +290,9 @@ class StreamingDataset(Indexable, Selectable, mosaic.ShardAttributes, IterableDa
         share = -(-total // self.data_description.share().size)
         if share != self.size:
             self._len_was_a_share = True
-            by_index = running(
-                "torch.utils.data.dataset", "torch.utils.data.sampler", "torch.utils.data.distr"
-            )
-            if by_index and by_index[0].f_code.co_name in (
-                "random_split",
-                "num_samples",
-                "__init__",
-                "__iter__",
-            ):
-                self.__getitems__([])
+            callers = running(*_INDEXING_MODULES)
+            if callers and callers[0].f_code.co_name in _INDEXING_FUNCTIONS:
+                self.__getitems__([])  # raises now, before any index is chosen
         return share
 
     def __getitems__(self, rows: Sequence[int]) -> Any:
@@ -313,6 +312,7 @@ class StreamingDataset(Indexable, Selectable, mosaic.ShardAttributes, IterableDa
         )
 
     def _number_of(self, row: int) -> int:
+        """The stored sample that `dataset[row]` is."""
         if not -self.size <= row < self.size:
             raise IndexError(f"There is no sample {row}: the dataset has {self.size}.")
         return self.data_description.number_of(row % self.size)
@@ -324,7 +324,7 @@ class StreamingDataset(Indexable, Selectable, mosaic.ShardAttributes, IterableDa
             return lent
         purpose = self._parents_purpose or purpose_of(self)
         stops_at_len = purpose is not Purpose.UNKNOWN and not overrides(self, StreamingDataset, "__len__")
-        return iterate(self, purpose, overrides(self, StreamingDataset, "__iter__"), stops_at_len)
+        return iterate(self, purpose, has_own_iter(self), stops_at_len)
 
     def load_all(self) -> Any:
         """Every sample, in stored order, as one batch: a matrix for each fixed-shape column, else a list."""
@@ -363,7 +363,13 @@ class StreamingDataset(Indexable, Selectable, mosaic.ShardAttributes, IterableDa
         self.data_cursor.request(methodcaller("load", obj))
 
 
+def has_own_iter(dataset: StreamingDataset) -> bool:
+    """Whether a subclass has its own `__iter__`, which may drop, split or join samples."""
+    return overrides(dataset, StreamingDataset, "__iter__")
+
+
 def _by_stored_number(dataset: StreamingDataset, number: int) -> Any:
+    """`dataset[row]`, for the row that holds the stored sample `number`."""
     return dataset[int(dataset.data_description.rows_of(np.array([number]))[0])]
 
 

@@ -30,7 +30,7 @@ from streamkit.read.loader.world import Placement, World, launched_placement, li
 from streamkit.read.stages.packs import Packing, PackReader
 from streamkit.read.stages.pipeline import SampleProcessor
 from streamkit.read.stages.spec import STREAM, SampleSpec
-from streamkit.read.stages.transform import fused
+from streamkit.read.stages.transform import compile_recipes
 from streamkit.stores import Location
 
 
@@ -53,11 +53,17 @@ class OpenStream:
 
     @cached_property
     def part(self) -> Part:
+        """The stream as the order sees it, but for the samples that it gives to an epoch."""
         if self.packing:
             # Chosen rows must keep their documents, or those of the other rows would come into them.
             return Part(self.packing.rows, 0, self.chosen, is_packed=self.chosen is None)
         sizes = np.array([info.samples for info in self.origin.index.shards], np.int64)
         return Part(sizes, 0, self.chosen, self.sample_weights)
+
+    @property
+    def numbers(self) -> Ints:
+        """The numbers of the samples that it has, ascending."""
+        return np.arange(self.part.size) if self.chosen is None else self.chosen
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -68,10 +74,11 @@ class OpenStream:
         return {"start": start, "label": label, "samples": samples, "version": self.origin.index.version}
 
     def fingerprint(self, shards: int) -> str:
-        """Of the samples that it has in its first so many shards."""
+        """A hash of the samples and weights that it has in its first so many shards."""
         return _fingerprint(self.stored_fingerprint(shards), [self.part.first(shards)])
 
     def stored_fingerprint(self, shards: int) -> str:
+        """A hash of what its first so many shards store, and of how that is packed."""
         index, packing = self.origin.index, self.packing
         index = index if shards == len(index.shards) else replace(index, shards=index.shards[:shards])
         if packing is None:
@@ -82,12 +89,14 @@ class OpenStream:
         )
 
     def narrowed(self, rows: Ints, former: Ints | str | None) -> OpenStream:
+        """The stream with only these of its samples."""
         chosen = rows if self.chosen is None else self.chosen[rows]
         weights = self.sample_weights and self.sample_weights.take(rows)
         return replace(self, chosen=chosen, sample_weights=weights, former=former)
 
 
 def _fingerprint(text: str, parts: Sequence[Part]) -> str:
+    """A hash of `text`, and of the streams' chosen samples and weights."""
     arrays: list[tuple[Any, str]] = [(part.chosen, "<i8") for part in parts]
     for values, classes in (part.weights for part in parts if part.weights):
         arrays += [(values, "<f8"), (classes, "<u4")]
@@ -99,7 +108,7 @@ def _fingerprint(text: str, parts: Sequence[Part]) -> str:
 
 
 def stored_columns(options: DatasetOptions) -> list[Any] | None:
-    """None for all, which is also what a mistaken value gets until it is refused."""
+    """The stored columns to read. None is all, which a mistaken value also gets until it is refused."""
     if not isinstance(options.columns, list | tuple):
         return None
     return [name for name in options.columns if name != STREAM] or ["key"]
@@ -119,7 +128,7 @@ def processor_for(
 ) -> SampleProcessor:
     """What reads the streams' samples. A stream's own transform runs before the dataset's."""
     is_named, specs, chains = any(stream.name for stream in streams), [], []
-    shared = fused(options.transform) if options.compile_transform else options.transform
+    shared = compile_recipes(options.transform) if options.compile_transform else options.transform
     classes: Classes = []
     for stream in streams:
         own, index = stream.options, stream.packing.index if stream.packing else stream.origin.index.joined
@@ -141,10 +150,11 @@ def processor_for(
             check_renumbering(meaning, index.shapes or {}, len(meaning.classes), stream.origin.url)
         form = read.columns, options.as_tuple, read.decode_images
         specs.append(SampleSpec(index, *form, constants, Meaning(meaning.kinds, classes), renumbering))
-        chains.append([fused(own.transform) if own.compile_transform else own.transform, shared])
+        chains.append([compile_recipes(own.transform) if own.compile_transform else own.transform, shared])
     cache = CacheFolder(local, options.cache_limit)
     origins = [stream.origin for stream in streams]
-    if packings := [stream.packing for stream in streams if stream.packing]:
+    packings = [stream.packing for stream in streams if stream.packing]
+    if packings:
         if len(packings) < len(streams) or len({packing.index.schema for packing in packings}) > 1:
             raise ConfigError(
                 "Packed streams mix only with others that have the same length and columns. Pack each of "
@@ -204,11 +214,17 @@ class Description:
     def has_stream_weights(self) -> bool:
         return any(stream.weight != Weight() for stream in self.streams)
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether its samples are rows of packed documents. A mix has such streams only, or none."""
+        return self.streams[0].packing is not None
+
     def listed(self, stored: Any) -> Any:
         """An array or a table with an item for each sample, from stored order to that of the rows."""
         return stored if self.listing is None else stored.take(self.listing)
 
     def number_of(self, row: int) -> int:
+        """The stored sample that a row is."""
         place = row if self.listing is None else self.listing[row]
         stream = int(np.searchsorted(self.first_rows, place, "right")) - 1
         place, chosen = place - self.first_rows[stream], self.streams[stream].chosen
@@ -227,7 +243,7 @@ class Description:
         return stored
 
     def refuse_if_packed(self) -> None:
-        if self.streams[0].packing:
+        if self.is_packed:
             raise ConfigError(
                 "A packed dataset has no catalog, and no views but `subset`: a row holds other documents "
                 "in each epoch. Filter and split the documents, and then pack each part."
@@ -238,14 +254,15 @@ class Description:
         streams = np.searchsorted(self._first_numbers, numbers, "right") - 1
         places = numbers - self._first_numbers[streams]
         for stream in set(streams.tolist()):
-            if (chosen := self.streams[stream].chosen) is not None:
+            chosen = self.streams[stream].chosen
+            if chosen is not None:
                 places[streams == stream] = np.searchsorted(chosen, places[streams == stream])
         places += self.first_rows[streams]
         return places if self.listing is None else np.argsort(self.listing)[places]
 
     @cached_property
     def order(self) -> Order:
-        """By the dataset's own settings. Weights repeat samples, so they shuffle unless told not to."""
+        """The order under the dataset's own settings. Weights repeat samples, so they shuffle by default."""
         parts = self._with_counts([stream.part for stream in self.streams])
         order = Order(parts, **{"shuffle": any(part.weights for part in parts)} | self.options.order_settings)
         check_room(self.processor.shards, order)
@@ -264,6 +281,7 @@ class Description:
         return [part._replace(per_epoch=count) for part, count in zip(parts, counts, strict=True)]
 
     def order_with(self, settings: Mapping[str, Any]) -> Order:
+        """The order with some of its settings replaced."""
         order = Order(self.order.parts, **{**self.order.settings, **settings})
         if order.settings == self.order.settings:
             return self.order
@@ -303,8 +321,9 @@ class Description:
         return self
 
     def placement(self) -> Placement:
-        if given := self.options.world:
-            return Placement(given, given)
+        """This process's rank: as the user gave it, or else as a trainer or a launcher says."""
+        if self.options.world:
+            return Placement(self.options.world, self.options.world)
         return live_placement() or self._parent_placement or launched_placement()
 
     def world(self) -> World:
@@ -324,7 +343,7 @@ class Description:
         return replace(self, options=self.options._replace(epoch_size=epoch_size))
 
     def narrowed(self, rows: Ints, call: str, former: Sequence[Ints | str | None]) -> Description:
-        """With these rows alone, in this order. `former` is each stream's."""
+        """The view with these rows alone, in this order. `former` has `OpenStream.former` for each stream."""
         places, listing = rows if self.listing is None else self.listing[rows], None
         if (places[1:] < places[:-1]).any():
             by_place = np.argsort(places, kind="stable")
@@ -339,7 +358,7 @@ class Description:
         return self._view(call, streams=streams, listing=listing)
 
     def reweighted(self, weights: SampleWeights, epoch_size: int | str | None, call: str) -> Description:
-        """With a weight for each row."""
+        """The view with a new weight for each row."""
         self.refuse_if_packed()
         weights = weights if self.listing is None else weights.take(np.argsort(self.listing))
         rows = map(slice, self.first_rows, self.first_rows[1:])

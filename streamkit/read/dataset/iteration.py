@@ -29,7 +29,7 @@ def iterate(dataset: Any, purpose: Purpose, has_own_iter: bool, stops_at_len: bo
     cursor, processor = dataset.data_cursor.used_for(purpose), dataset.data_description.processor
     is_evaluation, abandoned = purpose is Purpose.EVALUATION, cursor.begin()
     info, loader, share = get_worker_info(), fetching_loader(), dataset.data_description.share()
-    if loader and loader.collate_fn is default_collate and dataset.data_description.streams[0].packing:
+    if loader and loader.collate_fn is default_collate and dataset.data_description.is_packed:
         raise ConfigError(
             "A plain DataLoader's batches would not keep packed documents from attending to each other. Use "
             "streamkit.StreamingDataLoader, with the same arguments."
@@ -67,7 +67,9 @@ def iterate(dataset: Any, purpose: Purpose, has_own_iter: bool, stops_at_len: bo
         given = 0
         for batch in in_agreement(runtime.batches(plan), plan, cursor, abandoned):
             cursor.move(Position(plan.epoch, batch.step.end))
-            for sample in batch.pop() if batch.counted or not is_evaluation else ():
+            if is_evaluation and not batch.counted:
+                continue
+            for sample in batch.pop():
                 if has_own_iter and stops_at_len and loader and len(loader.items) > given:
                     raise too_many_items(dataset)
                 given += 1

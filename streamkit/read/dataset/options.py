@@ -38,7 +38,7 @@ class DatasetOptions(NamedTuple):
 
     @property
     def given(self) -> dict[str, Any]:
-        """Those that are not at their defaults."""
+        """The options that are not at their defaults."""
         pairs = zip(self._asdict().items(), DatasetOptions(), strict=True)
         return {name: value for (name, value), default in pairs if value != default}
 

@@ -54,6 +54,7 @@ def samples_per_epoch(
 
 
 def _absolute(stream: Weight, size: int) -> int:
+    """The samples that a stream of `size` gives to an epoch under `choose` or `repeat`."""
     if stream.choose is not None:
         return parse_count(stream.choose, "choose") if stream.choose else 0
     # Rounded first, or 0.29 of 100 would be 28.

@@ -75,7 +75,8 @@ class Stream:
                 "dataset has filled in, pass `**stream.given_weight._asdict()` too."
             )
         for name in ("proportion", "repeat"):
-            if (value := getattr(self, name)) is not None and not _is_weight(value):
+            value = getattr(self, name)
+            if value is not None and not _is_weight(value):
                 raise ConfigError(f"{name}={value!r} is not allowed. Give a number, 0 or more.")
         if self.choose is not None and not isinstance(self.choose, str):
             whole_number(self.choose, "choose")
@@ -89,7 +90,7 @@ class Stream:
         return getattr(self.remote, "data_description", None)
 
 
-class Reading(NamedTuple):
+class ParquetSettings(NamedTuple):
     """What Parquet must know as it is opened."""
 
     columns: Sequence[Any] | None
@@ -112,15 +113,16 @@ def _is_dataset(store: Store) -> bool:
 
 
 def _origin(
-    stream: Stream, split: str | None, options: Options, cached: bool, unsafe: bool, reading: Reading
+    stream: Stream, split: str | None, options: Options, cached: bool, unsafe: bool, parquet: ParquetSettings
 ) -> Origin:
-    """`cached` sends even a plain folder through the cache."""
+    """Open a stream's dataset, as MDS or else as Parquet. `cached` sends even a folder through the cache."""
     own = retry_options(stream.download_retry, stream.download_timeout)
     options = {**options, **own, **(stream.storage_options or {})}
     places: Any = stream.remote or stream.local
     mirrors = places if isinstance(places, list | tuple) else [places]
     stores = roots = [open_store(place, options) for place in mirrors]
-    if split := stream.split or split:
+    split = stream.split or split
+    if split:
         stores = [store.child(split) for store in stores]
     try:
         origin = Origin(stores, not stream.remote or not (stream.local or cached), stream.version)
@@ -135,7 +137,7 @@ def _origin(
             raise error from None
         from streamkit.parquet.origin import open_parquet  # pyarrow is slow to import
 
-        origin = open_parquet(mirrors[0], split, reading.columns, options, reading.cache, error)
+        origin = open_parquet(mirrors[0], split, parquet.columns, options, parquet.cache, error)
     schema = origin.index.joined.schema
     pickled = [name for name, kind in zip(schema.names, schema.types, strict=True) if kind.encoding == "pkl"]
     if pickled and not unsafe:
@@ -152,13 +154,14 @@ def open_streams(
     options: Options,
     cached: bool,
     unsafe: bool,
-    reading: Reading,
+    parquet: ParquetSettings,
 ) -> list[OpenStream]:
+    """Read each stream's index, or take over the view that it was given."""
     opened = []
     for stream in streams:
-        weight = stream.given_weight
-        if (view := stream.view) is None:
-            origin = _origin(stream, split, options, cached, unsafe, reading)
+        weight, view = stream.given_weight, stream.view
+        if view is None:
+            origin = _origin(stream, split, options, cached, unsafe, parquet)
             opened.append(OpenStream(origin, weight, stream.name))
             continue
         (own, *others), total = view.streams, view.order.total

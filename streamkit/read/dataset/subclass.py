@@ -10,11 +10,15 @@ _FIXED = {*DatasetOptions._fields, "streams"} - {"batch_size"}
 
 
 def overrides(dataset: Any, base: type, *methods: str) -> bool:
+    """Whether the dataset's class replaces any of these methods of `base`."""
     return any(getattr(type(dataset), name, None) is not getattr(base, name, None) for name in methods)
 
 
 def refuse_assignment(dataset: Any, name: str, options: DatasetOptions, base: type) -> None:
-    """Call it from `__setattr__`. A subclass may keep settings of its own under the names of ours."""
+    """Raise ConfigError if `name` is a setting that is fixed once a dataset is built.
+
+    Call it from `__setattr__`. A subclass may keep settings of its own under the names of ours.
+    """
     if name not in _FIXED:
         return
     by_own_method = sys._getframe(2).f_locals.get("self") is dataset

@@ -16,7 +16,7 @@ from streamkit.order.hashing import Ints
 from streamkit.order.strata import narrowest
 from streamkit.read.dataset.catalog import catalog_columns, catalog_of, constant_lengths
 from streamkit.read.dataset.description import Description
-from streamkit.read.dataset.views.columns import ColumnLike, codes_of, shown, values_of
+from streamkit.read.dataset.views.columns import ColumnLike, codes_of, column_label, values_of
 from streamkit.read.stages.aligned.buckets import BucketFit
 from streamkit.read.stages.pipeline import SampleProcessor
 from streamkit.units import whole_number
@@ -30,7 +30,7 @@ class BatchBy(ABC):
 
     @abstractmethod
     def rule(self, view: Description, batch_size: int) -> Rule:
-        """Reads the catalog."""
+        """The rule for the order, with each sample's value read from the catalog."""
 
     def processor(self, samples: SampleProcessor) -> SampleProcessor:
         """What makes the samples of such batches."""
@@ -63,10 +63,11 @@ class ByLength(BatchBy):
             raise ConfigError(f"max_total={self.max_total!r} is not allowed. Give a number above 0.")
 
     def rule(self, view: Description, batch_size: int) -> Rule:
-        lengths, name = _sizes(view, self._measure(view), "ByLength"), f"ByLength({shown(self.column)}"
+        lengths, name = _sizes(view, self._measure(view), "ByLength"), f"ByLength({column_label(self.column)}"
         if self.max_total is None:
             return Sorted(f"{name})", view.by_number(lengths))
-        if len(too_long := np.flatnonzero(lengths > self.max_total)):
+        too_long = np.flatnonzero(lengths > self.max_total)
+        if len(too_long):
             raise ConfigError(
                 f"{len(too_long):,} sample(s) are longer than max_total={self.max_total:,}: "
                 f"{_named(view, too_long[0])} has {lengths[too_long[0]]:,}. Raise it to {lengths.max():,}, "
@@ -75,12 +76,14 @@ class ByLength(BatchBy):
         return Budget(f"{name}, max_total)", view.by_number(lengths), float(self.max_total))
 
     def _measure(self, view: Description) -> ColumnLike:
+        """The column of the catalog that `column` stands for, such as "text_length" for "text"."""
         if not isinstance(self.column, str):
             return self.column
         constant = (constant_lengths(view, stream) for stream in range(len(view.streams)))
         known = set(chain(*catalog_columns(view), *constant))
         names = [self.column + ending for ending in ("", *_LENGTHS)]
-        if len(measured := [name for name in known if name.endswith(f"_{self.column}")]) == 1:
+        measured = [name for name in known if name.endswith(f"_{self.column}")]
+        if len(measured) == 1:
             names += measured  # as "duration" stands for that of the one column of sounds
         return next((name for name in names if name in known), self.column)
 
@@ -112,7 +115,7 @@ class ByAspect(BatchBy):
         """Each bucket's width and height: those that no other has more of both."""
         most = self.size**2 // self.step**2
         shapes = {(most // (most // side), most // side) for side in range(1, math.isqrt(most) + 1)}
-        shapes |= {(side, side) for side in [math.isqrt(most)]}
+        shapes.add((math.isqrt(most), math.isqrt(most)))
         return np.array(sorted(shapes | {shape[::-1] for shape in shapes}), np.int64) * int(self.step)
 
     def rule(self, view: Description, batch_size: int) -> Rule:
@@ -150,7 +153,10 @@ class ByValue(BatchBy):
 
     def rule(self, view: Description, batch_size: int) -> Rule:
         codes = codes_of(values_of(view, self.column, "ByValue"))
-        values, name = view.by_number(narrowest(codes)), f"ByValue({shown(self.column)}, each={self.each})"
+        values, name = (
+            view.by_number(narrowest(codes)),
+            f"ByValue({column_label(self.column)}, each={self.each})",
+        )
         if self.each is None:
             return OneValue(name, values)
         if batch_size % self.each:
@@ -161,27 +167,31 @@ class ByValue(BatchBy):
 
 
 def _sizes(view: Description, column: ColumnLike, argument: str) -> Values:
+    """Each row's value in a column of numbers above 0."""
     import pyarrow as pa
 
     values = values_of(view, column, argument, may_be_missing=True)
     if not (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
         raise ConfigError(
-            f"`{argument}` needs numbers, but {shown(column)} holds {values.type}. `add_columns` can "
+            f"`{argument}` needs numbers, but {column_label(column)} holds {values.type}. `add_columns` can "
             "compute a length."
         )
     sizes = values.fill_null(0).to_numpy()
-    if len(lacking := np.flatnonzero(~(sizes > 0))):
+    lacking = np.flatnonzero(~(sizes > 0))
+    if len(lacking):
         raise ConfigError(
             f"`{argument}` needs a size above 0 for every sample, but {len(lacking):,} have none in "
-            f"{shown(column)}, such as {_named(view, lacking[0])}. Leave them out with `filter`."
+            f"{column_label(column)}, such as {_named(view, lacking[0])}. Leave them out with `filter`."
         )
     return narrowest(sizes) if sizes.dtype.kind in "iu" else sizes
 
 
 def _named(view: Description, row: int) -> str:
+    """A sample's row, and its key if it has one, for a message."""
     has_keys = all(
         "key" in stream.origin.stored_names and stream.origin.index.catalog for stream in view.streams
     )
-    return f"sample {row}" + (
-        f" (key {catalog_of(view, ['key'])['key'][int(row)].as_py()!r:.100})" if has_keys else ""
-    )
+    if not has_keys:
+        return f"sample {row}"
+    key = catalog_of(view, ["key"])["key"][int(row)].as_py()
+    return f"sample {row} (key {key!r:.100})"

@@ -64,10 +64,11 @@ class Cursor:
         #: These count the calls that running iterations must notice.
         self.jumps = self.skips = 0
         self._first = Position(history.next_epoch(description.world()) if history else 0)
-        samples = [stream.identity["samples"] for stream in description.streams] if self._first.epoch else []
-        if history and samples and (state := history.latest(samples)):
-            self._saved = state["loaded_settings"]
-            self.carry_on(state, self._first.epoch)
+        if history and self._first.epoch:
+            state = history.latest([stream.identity["samples"] for stream in description.streams])
+            if state:
+                self._saved = state["loaded_settings"]
+                self.carry_on(state, self._first.epoch)
         self.go_to(self._first)
 
     def request(self, call: Callable[["Cursor"], None]) -> None:
@@ -77,14 +78,16 @@ class Cursor:
 
     def follow_requests(self, other: "Cursor") -> None:
         """Go where a dataset with the same order was sent, unless an epoch has been finished since."""
-        for call in other._requests[other._settled :] if other.position >= self._first else ():
-            self.request(call)
+        if other.position >= self._first:
+            for call in other._requests[other._settled :]:
+                self.request(call)
 
     def current(self, joining: bool = False) -> Self:
         """Itself, once it has taken in what its leader was asked, or what its workers have done."""
-        for call in self._leader._requests[self._followed :] if self._leader else ():
-            self._followed += 1
-            call(self)
+        if self._leader:
+            for call in self._leader._requests[self._followed :]:
+                self._followed += 1
+                call(self)
         if self._shared:
             epoch, offset, phase, order, reached, begun = self._shared.read(self.description.world(), joining)
             if order != self._order_hash():
@@ -98,6 +101,7 @@ class Cursor:
         return self
 
     def _order_hash(self) -> int:
+        """What shows whether a worker's copy of the cursor has the same order."""
         passes = self.order.passes
         unfinished = [place for place in passes.places if place.left]
         return hash(
@@ -134,15 +138,15 @@ class Cursor:
         return GroupedPlan(*arguments, grouping=self.grouping, cuts=() if earlier is None else earlier.cuts)
 
     def follow(self, plan: BatchPlan) -> None:
-        """Its next positions are those of this plan.
+        """Remember how `batch_by` has cut the plan's epoch, for states and for later plans.
 
-        A trainer that reads ahead may still be in the last epoch.
+        The epoch before is kept too, since a trainer that reads ahead may still be in it.
         """
         if isinstance(plan, GroupedPlan):
             before = {epoch: old for epoch, old in self._grouped.items() if epoch == plan.epoch - 1}
             self._grouped = before | {plan.epoch: plan}
 
-    def trainers_start(self, epoch: int) -> Position:
+    def start_for_trainer(self, epoch: int) -> Position:
         """Where a run with no checkpoint begins: at the trainer's `epoch`, unless a pass is unfinished."""
         is_within_a_pass = any(place.left for place in self.order.passes.at(self._first))
         return self.chosen or (self._first if is_within_a_pass else Position(epoch))
@@ -153,7 +157,7 @@ class Cursor:
         self.order = order.with_passes(self.order.passes._replace(fresh=order.passes.fresh))
 
     def go_to(self, position: Position, phase: Phase = Phase.READY) -> None:
-        """Iterations that are running no longer move the cursor."""
+        """Put the cursor at `position`. Iterations that are running no longer move it."""
         if position.epoch < self.order.passes.first_epoch:  # back to before the mix last changed
             self.order, self._removed = self.description.order_with(self.order.settings), []
         # `start` is where the latest iteration began or the next will; `_served` follows the last batch.
@@ -164,14 +168,15 @@ class Cursor:
             self._shared.place(self.description.world(), [*position, phase, self._order_hash()])
 
     def set_epoch(self, epoch: int) -> None:
-        """A position within that epoch is kept, unless an iteration has used it."""
+        """Go to the start of an epoch. A position within it is kept, unless an iteration has used it."""
         is_same = whole_number(epoch, "epoch") == self.position.epoch
         self.chosen = self.position if is_same and self.phase is not Phase.BEGUN else Position(int(epoch))
         self.go_to(self.chosen, Phase.NAMED)
-        self.jumps -= is_same  # an iteration that is in that epoch may go on
+        if is_same:
+            self.jumps -= 1  # an iteration that is in that epoch may go on
 
     def skip(self, position: Position) -> None:
-        """Running iterations follow it there."""
+        """Move on to `position`, where running iterations follow."""
         self.move(position)
         self.chosen, self.phase = position, Phase.READY
         self.skips += 1
@@ -208,7 +213,10 @@ class Cursor:
             leader._settled = len(leader._requests)
 
     def end(self, failed: bool) -> None:
-        """An iteration that failed is taken up by the next. One that is abandoned never calls this."""
+        """Note that an iteration has ended.
+
+        An iteration that failed is taken up by the next. One that is abandoned never calls this.
+        """
         if self.phase is Phase.BEGUN:
             if not failed:
                 self.move(Position(self.position.epoch, self._total))
@@ -224,14 +232,16 @@ class Cursor:
         """Plain values for `position`, or by default for what has been consumed."""
         epoch, offset = position or self.consumed
         state = states.save(self.description, self.order, Position(epoch, offset), self._removed)
-        if (plan := self._grouped.get(epoch)) is not None and 0 < offset < plan.order.total:
+        plan = self._grouped.get(epoch)
+        if plan is not None and 0 < offset < plan.order.total:
             state["batching"] = plan.state(offset)
         is_ahead = self.reads_ahead and not self.trained and self._is_within_iteration
         return state if position or (self.is_exact and not is_ahead) else state | {"exact": False}
 
     def load(self, state: Any) -> None:
         """Go on from a state. Under on_change="continue" it may be of another mix."""
-        if (epoch := compatibility.saved_epoch(state)) is not None:
+        epoch = compatibility.saved_epoch(state)
+        if epoch is not None:
             self.go_to(Position(epoch))
         else:
             saved = states.SavedState(state)

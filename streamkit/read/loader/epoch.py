@@ -31,9 +31,9 @@ def without_repeats(batches: Iterator[BatchResult], ranks: int) -> Iterator[Batc
             talks = collectives(every_group=True) != before if is_known else may_talk
         else:
             spare, owed = batch, owed + 1
-    for _ in range(owed * talks):
-        assert spare is not None
-        yield replace(spare, value=copy.copy(spare.value))
+    if spare and talks:
+        for _ in range(owed):
+            yield replace(spare, value=copy.copy(spare.value))
 
 
 def too_many_items(dataset: Any) -> ConfigError:
@@ -45,6 +45,7 @@ def too_many_items(dataset: Any) -> ConfigError:
 
 
 def warn_of_uneven_end(plan: BatchPlan) -> None:
+    """Warn if a plan has no step at all, or repeats samples to fill its last."""
     if not plan.start and not len(plan):
         warnings.warn(
             f"The epoch is empty: its {plan.order.total} sample(s) do not fill one global batch of "
@@ -53,10 +54,13 @@ def warn_of_uneven_end(plan: BatchPlan) -> None:
             stacklevel=3,
         )
     if plan.repeats:
+        # Borrowing from the step before avoids repeats, unless it was tried or the epoch has too few samples.
+        has_tried = plan.ending == "borrow" and plan.batch_size > 1
+        is_avoidable = not has_tried and plan.order.total - plan.start >= plan.ranks
+        remedy = " A StreamingDataLoader with a batch size above 1 avoids this." if is_avoidable else ""
         warnings.warn(
             f"{plan.repeats} sample(s) are repeated at the end of the epoch, so that each of the "
-            f"{plan.ranks} ranks takes the same number of steps. A StreamingDataLoader with a batch size "
-            "above 1 avoids this.",
+            f"{plan.ranks} ranks takes the same number of steps.{remedy}",
             StreamkitWarning,
             stacklevel=3,
         )

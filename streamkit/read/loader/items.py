@@ -22,7 +22,9 @@ def item_batches(
     processor: BatchProcessor,
     delivery: Delivery,
 ) -> Generator[BatchResult, None, None]:
-    """The subclass runs in this process, and its `super().__iter__()` gives the samples in `lists`.
+    """Collate and deliver the items that a subclass's own `__iter__` gives.
+
+    The subclass runs in this process, and its `super().__iter__()` gives the samples in `lists`.
 
     A batch is exact for as long as no sample has been dropped, split, joined or held back.
     """
@@ -33,7 +35,9 @@ def item_batches(
         nonlocal latest, balance
         for latest in lists:
             is_stand_in = latest.skipped and not latest.counted
-            for sample in () if is_stand_in and purpose is Purpose.EVALUATION else latest.pop():
+            if is_stand_in and purpose is Purpose.EVALUATION:
+                continue
+            for sample in latest.pop():
                 balance += 1
                 yield sample
 
@@ -43,12 +47,8 @@ def item_batches(
             items, steps_left = iter(dataset), len(plan)
             while batch := list(islice(items, plan.batch_size)):
                 balance, steps_left = balance - len(batch), steps_left - 1
-                # A trainer asks for no batch after this one.
-                if (
-                    not steps_left
-                    and purpose in (Purpose.TRAINING, Purpose.EVALUATION)
-                    and [*islice(items, 1)]
-                ):
+                is_trainers_last = not steps_left and purpose in (Purpose.TRAINING, Purpose.EVALUATION)
+                if is_trainers_last and list(islice(items, 1)):
                     raise too_many_items(dataset)
                 if plan.ending == "drop" and len(batch) < plan.batch_size:
                     return

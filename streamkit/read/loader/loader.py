@@ -17,9 +17,8 @@ from streamkit.order.grouping.plan import Grouping
 from streamkit.order.grouping.rules import UnevenRule
 from streamkit.order.passes import Position
 from streamkit.order.plan import BatchPlan
-from streamkit.read.dataset.dataset import StreamingDataset
+from streamkit.read.dataset.dataset import StreamingDataset, has_own_iter
 from streamkit.read.dataset.indexing import PackedRow
-from streamkit.read.dataset.subclass import overrides
 from streamkit.read.loader.agreement import in_agreement
 from streamkit.read.loader.batch_by import BatchBy
 from streamkit.read.loader.cursor import Cursor, Phase
@@ -48,7 +47,7 @@ class _Unbatched:
         return default_convert(map_leaves(samples[0], foreign_as_tensor))
 
 
-#: It is never the one that a resume after an append finishes, which is shorter.
+#: Stands for any whole epoch. It is never the shorter one that a resume after an append finishes.
 _USUAL_EPOCH = Position(-1)
 
 
@@ -186,6 +185,7 @@ class StreamingDataLoader(DataLoader[Any]):
         object.__setattr__(self, "sampler", _EpochSampler(self._cursor))  # `DataLoader` forbids assignment
 
     def _grouping(self) -> Grouping | None:
+        """The rule that `batch_by` comes to for this dataset, if it is given."""
         if self.batch_by is None:
             return None
         if not isinstance(self.batch_by, BatchBy):
@@ -193,7 +193,7 @@ class StreamingDataLoader(DataLoader[Any]):
                 f"batch_by={self.batch_by!r:.100} is not understood. Give a ByLength, a ByAspect or a "
                 "ByValue."
             )
-        if not self.batch_size or overrides(self.dataset, StreamingDataset, "__iter__"):
+        if not self.batch_size or has_own_iter(self.dataset):
             raise ConfigError("`batch_by` needs a `batch_size`, and a dataset with no `__iter__` of its own.")
         self.dataset.data_description.refuse_if_packed()
         return Grouping(self.batch_by.rule(self.dataset.data_description, self.batch_size))
@@ -208,11 +208,13 @@ class StreamingDataLoader(DataLoader[Any]):
 
     @property
     def cursor(self) -> Cursor:
+        """Where the loader stands, after any calls that were made on its dataset."""
         return self._cursor.current()
 
     def padding(self) -> Padding:
+        """What `pad` and `pad_lengths` ask for. Raises ConfigError if they do not fit."""
         processor = self.dataset.data_description.processor
-        adds_columns = processor.runs_user_code or overrides(self.dataset, StreamingDataset, "__iter__")
+        adds_columns = processor.runs_user_code or has_own_iter(self.dataset)
         padding = Padding.of(self.pad, self.pad_lengths, processor.specs[0], adds_columns)
         if (padding.fills and self.collate_fn is not collate) or (self.pad_lengths and not self.batch_size):
             raise ConfigError(
@@ -222,11 +224,15 @@ class StreamingDataLoader(DataLoader[Any]):
 
     def plan(self, position: Position, cursor: Cursor | None = None) -> BatchPlan:
         """This rank's steps from a position on."""
-        share = self.given_share or self.dataset.data_description.share()
+        share = self._share()
         # A subclass's items are cut into batches of one size, so its ranks cannot borrow samples.
-        ending: Any = "repeat" if overrides(self.dataset, StreamingDataset, "__iter__") else "borrow"
+        ending: Any = "repeat" if has_own_iter(self.dataset) else "borrow"
         ending = "drop" if self.drop_last else ending
         return (cursor or self.cursor).plan(position, share.rank, share.size, self.batch_size or 1, ending)
+
+    def _share(self) -> World:
+        """This process among those that read different samples."""
+        return self.given_share or self.dataset.data_description.share()
 
     def _purpose(self) -> Purpose:
         purpose = purpose_of(self)
@@ -239,7 +245,7 @@ class StreamingDataLoader(DataLoader[Any]):
     @property
     def total_batch_size(self) -> int:
         """The samples in a step, over all ranks."""
-        return (self.batch_size or 1) * (self.given_share or self.dataset.data_description.share()).size
+        return (self.batch_size or 1) * self._share().size
 
     @property
     def total_dataset_length(self) -> int:
@@ -264,7 +270,7 @@ class StreamingDataLoader(DataLoader[Any]):
 
     @property
     def batches_left(self) -> int:
-        """In the epoch that the loader is in, or that a loaded state resumes."""
+        """The batches still to come in the epoch that the loader is in, or that a loaded state resumes."""
         return len(self.plan(self.cursor.consumed))
 
     def set_epoch(self, epoch: int) -> None:
@@ -324,7 +330,8 @@ class StreamingDataLoader(DataLoader[Any]):
                 "changed. Ask a loader of the mix as it was then."
             )
         rows: list[int] = cursor.description.rows_of(plan.order.samples(plan.epoch, positions)).tolist()
-        if (variants := plan.order.variants(plan.epoch, positions)) is None:
+        variants = plan.order.variants(plan.epoch, positions)
+        if variants is None:
             return rows
         return list(map(PackedRow.of, rows, variants.tolist()))
 
@@ -361,7 +368,7 @@ class StreamingDataLoader(DataLoader[Any]):
             self._runtime = None
 
     def _start_runtime(self, processor: BatchProcessor, delivery: Delivery) -> LoaderRuntime:
-        """The one from the last epoch, unless an argument has changed or this process is a fork."""
+        """The runtime from the last epoch; or a new one, if an argument has changed or this is a fork."""
         options = RuntimeOptions(
             self.num_workers,
             system.worker_context(self.multiprocessing_context),
@@ -379,6 +386,7 @@ class StreamingDataLoader(DataLoader[Any]):
         return self._runtime
 
     def _batches(self, plan: BatchPlan, purpose: Purpose) -> Generator[BatchResult, None, None]:
+        """The finished batches of a plan. It leaves the cursor alone."""
         collate_fn: Any = None if self.collate_fn is collate else self.collate_fn
         if self.batch_size is None:
             collate_fn = _Unbatched(collate_fn)
@@ -388,7 +396,7 @@ class StreamingDataLoader(DataLoader[Any]):
         )
         delivery = Delivery.of(self.device, self.pin_memory, self.batch_transform, self.batch_format)
         prefetches = self.prefetch_next_epoch and purpose in (Purpose.UNKNOWN, Purpose.TRAINING)
-        if not overrides(self.dataset, StreamingDataset, "__iter__"):
+        if not has_own_iter(self.dataset):
             return self._start_runtime(processor, delivery).batches(plan, prefetches, self.timeout)
         runtime = self._start_runtime(
             BatchProcessor(processor.samples, as_list, whole=is_training), Delivery()
@@ -443,5 +451,6 @@ class StreamingDataLoader(DataLoader[Any]):
 
     @property
     def fewest_in_a_step(self) -> int:
+        """The fewest samples, over all ranks, that must be left of an epoch for another step."""
         is_uneven = self._cursor.grouping and isinstance(self._cursor.grouping.rule, UnevenRule)
         return self.total_batch_size if self.drop_last and not is_uneven else 1

@@ -22,15 +22,18 @@ class Node(NamedTuple):
 
 
 def node_of(rank: int, ranks: int) -> Node:
-    """For a rank among those that read different samples."""
+    """The machine of `rank`, which is one of so many `ranks` that read different samples."""
     placement = live_placement() or launched_placement()
     # Where torchrun starts the ranks, SLURM's tasks are only the launchers.
     are_tasks = _number("SLURM_NTASKS") in {ranks, placement.world.size} - {1}
-    tasks = _number("SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE") * are_tasks
+    tasks = cpus_per_task = 0
+    if are_tasks:
+        tasks = _number("SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE")
+        cpus_per_task = _number("SLURM_CPUS_PER_TASK")
     told = placement.on_node or _number("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE") or tasks
     processes = told or min(ranks, _USUAL_MOST)
     # `srun` may bind each task to cores of its own, which are then not shared.
-    own = min(_number("SLURM_CPUS_PER_TASK") * are_tasks, system.bound_cpus())
+    own = min(cpus_per_task, system.bound_cpus())
     cores = own or system.cpus() // processes
     copies = max(placement.world.size // ranks, 1)  # processes that read the same samples
     together = max(told // copies, 1)

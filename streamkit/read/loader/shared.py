@@ -57,7 +57,10 @@ class History(SharedRows):
         return next(reversed(shared or self._states.values()), None)
 
     def finish(self, world: World, state: dict[str, Any]) -> None:
-        """A reader that lags, as one for validation does, moves nothing back. One that starts over does."""
+        """Record the state at the end of an epoch.
+
+        A reader that lags, as one for validation does, moves nothing back. One that starts over does.
+        """
         samples = frozenset(entry["samples"] for entry in state["streams"])
         starts_over = self._states.pop(samples, {"epoch": -1})["epoch"] > state["epoch"]
         self._states[samples] = state
@@ -75,10 +78,12 @@ class SharedCursor(SharedRows):
         super().__init__(_FIELDS + _WORKERS)
 
     def place(self, world: World, fields: Sequence[int]) -> None:
+        """Write the cursor's fields, and forget the iterations that have begun."""
         rows = self._rows(world)
         rows[:], rows[:, : len(fields)] = 0, fields
 
     def reach(self, world: World, offset: int) -> None:
+        """Record how far the latest iteration has come."""
         self._rows(world)[:, _FIELDS - 1] = offset
 
     def read(self, world: World, joining: bool) -> list[int]:

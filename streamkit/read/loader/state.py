@@ -23,7 +23,10 @@ Entry = dict[str, Any]
 def save(
     description: Description, order: Order, position: Position, removed: Sequence[Entry]
 ) -> dict[str, Any]:
-    """`removed` are the streams that left the mix in the middle of a pass, and may come back."""
+    """The state of a run at `position`, as plain values.
+
+    `removed` are the streams that left the mix in the middle of a pass, and may come back.
+    """
     passes, identity = order.in_epoch(position.epoch).passes, description.identity
     streams = [
         {**stream.identity, "count": count, "fresh": list(first), "place": list(place)}
@@ -39,6 +42,7 @@ def save(
 
 
 def inexact(epoch: Any) -> str:
+    """The message for a state that does not say which samples were seen."""
     return (
         f"Epoch {epoch!r:.20} cannot go on from its middle without losing or repeating samples: the "
         "dataset's own `__iter__` does not give one item for each sample, or Keras read ahead with no "
@@ -79,9 +83,11 @@ class SavedState:
 
     def resumed(self, description: Description, order: Order) -> tuple[Position, Passes, list[Entry]]:
         """The position and the passes by which `order` goes on, and the streams that it lacks."""
-        if not (difference := self._difference(description, order)):
+        difference = self._difference(description, order)
+        if not difference:
             return self.position, self._continued(order), self._removed
-        if old := self._before_appends(description, order):
+        old = self._before_appends(description, order)
+        if old:
             return self.position, order.passes.after(self._unchanged(old), self.position), self._removed
         removed = self._unfinished()
         places = [_take_place(removed, stream) for stream in description.streams]
@@ -150,22 +156,21 @@ class SavedState:
         return None
 
     def _how_to_open(self, description: Description) -> str:
+        """The advice that names the versions which the state was saved with."""
         # No release that saved states of version 1 could read a dataset's later versions.
         saved = [entry.get("version", 1) for entry in self._streams] or [1] * len(description.streams)
         ways = []
-        for number, stream in zip(
-            saved, description.streams if len(saved) == len(description.streams) else (), strict=False
-        ):
-            index = stream.origin.index
-            if number != index.version:
-                is_pruned = number < index.version and not index.versions[number - 1].file
-                ways.append(
-                    f"{stream.origin.url} with version={number}" + " (which has been pruned)" * is_pruned
-                )
-        return f"Open the dataset as it was{': ' * bool(ways)}{', and '.join(ways)}."
+        if len(saved) == len(description.streams):
+            for number, stream in zip(saved, description.streams, strict=True):
+                index = stream.origin.index
+                if number != index.version:
+                    is_pruned = number < index.version and not index.versions[number - 1].file
+                    note = " (which has been pruned)" if is_pruned else ""
+                    ways.append(f"{stream.origin.url} with version={number}{note}")
+        return f"Open the dataset as it was{': ' if ways else ''}{', and '.join(ways)}."
 
     def carried_on(self, description: Description, order: Order, epoch: int) -> tuple[Passes, list[Entry]]:
-        """The same for the start of `epoch`, with no demands on the data."""
+        """The passes by which `order` begins `epoch`, and the streams that it lacks. Any data will do."""
         if not self._difference(description, order) and epoch <= self.position.epoch + 1:
             return self._continued(order), self._removed
         removed, passes = self._unfinished(), order.passes
@@ -191,6 +196,7 @@ class SavedState:
         return f"from other data: it {theirs}, and this dataset has {ours['view'] or 'none'}"
 
     def _other_setting(self, order: Order) -> str:
+        """Names a shuffle setting in which the state and the order differ, if there is one."""
         for name, value in order.settings.items():
             if self.settings[name] != value and (order.shuffle or name != "shuffle_window"):
                 return f"with {name}={self.settings[name]!r:.40}, but the dataset has {value!r}"
@@ -209,7 +215,7 @@ class SavedState:
         return passes._replace(fresh=fresh)
 
     def _continued(self, order: Order) -> Passes:
-        """The same, with today's windows from the next epoch on."""
+        """The passes of an order that the state fits, with today's windows from the next epoch on."""
         saved = self._unchanged(order)
         return saved if saved.fresh == order.passes.fresh else order.passes.after(saved, self.position)
 
@@ -231,6 +237,7 @@ def _take_place(entries: list[Entry], stream: OpenStream) -> Place | None:
 
 
 def _whole(numbers: Sequence[Any]) -> list[int]:
+    """The numbers as ints. Raises TypeError unless all are whole, and 0 or more."""
     if min(numbers, default=0) < 0:
         raise TypeError(f"{numbers} are not all counts")
     return list(map(index, numbers))

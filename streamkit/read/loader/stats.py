@@ -79,6 +79,7 @@ class StatsRecorder:
             self._stages[stage] += seconds
 
     def served(self, samples: int, skipped: int, waited: float, workers: int) -> None:
+        """Count a batch for which the loop has `waited` so many seconds, and give advice if it is due."""
         now = time.perf_counter()
         self.samples += samples
         self.skipped += skipped
@@ -108,16 +109,19 @@ class StatsRecorder:
         return self.seconds - seconds, self.wait_seconds - waited, self.download_seconds - download
 
     def _bottleneck(self, link: LinkReport) -> str:
+        """The key in `_ADVICE` of what holds the loader up."""
         _, waited, download = self._steady_state()
         if download > waited / 2:
             return link.limited_by or "download"
         return max(STAGES, key=self._stages.__getitem__)
 
     def report(self, others: Mapping[str, float]) -> LoaderStats:
+        """The totals so far, together with the `others`."""
         stats = LoaderStats({name: value for name, value in vars(self).items() if not name.startswith("_")})
         stats["samples_per_second"] = self.samples / self.seconds if self.seconds else 0.0
         stats.update({f"{stage}_seconds": seconds for stage, seconds in self._stages.items()}, **others)
-        bottleneck = self._bottleneck(link := self._link())
+        link = self._link()
+        bottleneck = self._bottleneck(link)
         stats.update(connections=link.connections, link_bytes_per_second=link.bytes_per_second)
         stats["link_is_limit"] = int(bottleneck == "link")
         stats.slowest_stage = bottleneck if bottleneck in STAGES else "fetch"

@@ -39,7 +39,7 @@ class Placement(NamedTuple):
     on_node: int = 0  # the processes on its machine, if a trainer says
 
     def share(self, replication: int) -> World:
-        """Each `replication` neighbouring ranks read the same samples."""
+        """This process among those that read different samples. `replication` neighbours read the same."""
         per_model = self.world.size // self.data.size
         if replication > 1 and replication % per_model:
             raise ConfigError(
@@ -59,7 +59,7 @@ _by_trainer: Placement | None = None
 
 
 def set_trainer_placement(placement: Placement | None) -> None:
-    """A trainer's word comes first, since `torch.distributed` may know nothing of its strategy."""
+    """Record a trainer's placement. It comes first: `torch.distributed` may not know its strategy."""
     global _by_trainer
     _by_trainer = placement
 
@@ -73,9 +73,10 @@ def live_placement() -> Placement | None:
     """What a trainer, `torch.distributed` or `jax.distributed` says, if one of them is running."""
     if _by_trainer:
         return _by_trainer
+    jax = jax_state()
     if dist.is_available() and dist.is_initialized():
         world = World(dist.get_rank(), dist.get_world_size())
-    elif (jax := jax_state()) and jax.client:
+    elif jax and jax.client:
         world = World(jax.process_id, jax.num_processes)
     else:
         return None

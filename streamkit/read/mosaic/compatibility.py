@@ -35,12 +35,14 @@ _noticed: set[str] = set()
 
 
 def accept(arguments: Mapping[str, Any]) -> None:
+    """Check mosaicml-streaming's own arguments: refuse those that change samples, and note ignored ones."""
     for name, value in arguments.items():
         if name in _FIXED and value != _FIXED[name][0]:
             raise ConfigError(f"{name}={value!r} is not supported: {_FIXED[name][1]}. Leave it out.")
         if name not in _FIXED and name not in _TUNING:
             raise TypeError(f"StreamingDataset got an unexpected keyword argument {name!r}")
-    if new := [name for name in _TUNING if arguments.get(name) and name not in _noticed]:
+    new = [name for name in _TUNING if arguments.get(name) and name not in _noticed]
+    if new:
         _noticed.update(new)
         log.warning(
             "streamkit ignores %s: it always verifies and prefetches, and shuffles by `shuffle_window`.",
@@ -49,13 +51,13 @@ def accept(arguments: Mapping[str, Any]) -> None:
 
 
 def retry_options(download_retry: int | None, download_timeout: float | None) -> dict[str, Any]:
-    """Its two arguments as storage options."""
+    """`download_retry` and `download_timeout` as storage options."""
     given = {"retries": download_retry, "stall_timeout": download_timeout}
     return {name: value for name, value in given.items() if value is not None}
 
 
 def fill_in_weights(streams: Sequence[Any], description: Description) -> None:
-    """Its scripts read from each `Stream` what an epoch takes of it, in all three ways."""
+    """Set each `Stream`'s `proportion`, `repeat` and `choose` to what an epoch takes, as mosaic does."""
     order = description.order
     for stream, part in zip(streams, order.parts, strict=True):
         count = part.per_epoch
@@ -65,7 +67,7 @@ def fill_in_weights(streams: Sequence[Any], description: Description) -> None:
 
 
 def saved_epoch(state: Any) -> int | None:
-    """The epoch at whose start it saved `state`. None for a state that is not one of its own."""
+    """The epoch at whose start mosaicml-streaming saved `state`. None if the state is not mosaic's."""
     if not isinstance(state, Mapping) or "sample_in_epoch" not in state:
         return None
     epoch = state.get("epoch")

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from streamkit.read.runtime.workers import Worker
 from streamkit.read.stages.batching import BatchProcessor, BatchResult
 from streamkit.read.stages.fetch import Bytes
 from streamkit.read.stages.pipeline import BatchChunk, ChunkResult
-from streamkit.read.stages.spec import Path, value_at, with_value
+from streamkit.read.stages.spec import Path, value_or_none, with_value
 
 
 class ChunkReply(NamedTuple):
@@ -31,10 +30,11 @@ class ChunkReply(NamedTuple):
 
 
 def _unscaled_in(sample: Any, processor: BatchProcessor) -> Iterator[tuple[Path, Unscaled]]:
+    """The images in a sample that are still 8-bit pixels, with their paths."""
     for path in {transform.unscaled_at for transform in processor.samples.transforms}:
-        with suppress(LookupError, TypeError):  # it is of another stream
-            if path and isinstance(value := value_at(sample, path), Unscaled):
-                yield path, value
+        value = path and value_or_none(sample, path)  # the path may be another stream's
+        if path and isinstance(value, Unscaled):
+            yield path, value
 
 
 class ChunkService:
@@ -55,7 +55,8 @@ class ChunkService:
         values = [*result.columns.values(), *result.samples]
         # Direct columns alone cost nothing to collate, and may be a bundle of batches.
         costly = bool(result.samples) or (processor.collate_fn is not None and bool(result.columns))
-        if collated := whole and costly and len(result.skipped) < rows.stop:
+        collated = whole and costly and len(result.skipped) < rows.stop
+        if collated:
             values = [processor.collate(result, rows, int(chunk.seeds[0]), memory)]
             result.stopwatch.lap("collate")
         has_unscaled = any(path for sample in result.samples for path, _ in _unscaled_in(sample, processor))
@@ -75,6 +76,7 @@ class PendingBatch:
         self._collated: BatchResult | None = None
 
     def fill(self, rows: slice, worker: Worker | None) -> ChunkResult:
+        """Make the chunk of these rows, in a worker or on the calling thread."""
         step = self.request.step
         chunk = BatchChunk.of(step, rows)
         if worker is None:
@@ -85,7 +87,8 @@ class PendingBatch:
         return result
 
     def _ask(self, worker: Worker, chunk: BatchChunk, rows: slice) -> ChunkResult:
-        whole = len(chunk.samples) == self.size and len(self.request.parts) == 1
+        """Have a worker make a chunk, and put its values in the batch's memory."""
+        whole = len(chunk.samples) == self.size and len(self.request.steps) == 1
         reply, values = worker.ask((chunk, whole), partial(self._place, rows))
         self._processor.samples.shards.counts.update(reply.counts)
         result: ChunkResult = reply.result
@@ -94,10 +97,11 @@ class PendingBatch:
             return result
         result.columns = dict(zip(reply.columns, values, strict=False))
         result.samples = values[len(reply.columns) :]
-        for place, sample in enumerate(result.samples if reply.has_unscaled else ()):
-            for path, image in _unscaled_in(sample, self._processor):
-                row = self._memory.rows(rows.start + place, 1, path, image.nbytes)
-                result.samples[place] = with_value(sample, path, image.scaled_into(row))
+        if reply.has_unscaled:
+            for place, sample in enumerate(result.samples):
+                for path, image in _unscaled_in(sample, self._processor):
+                    row = self._memory.rows(rows.start + place, 1, path, image.nbytes)
+                    result.samples[place] = with_value(sample, path, image.scaled_into(row))
         for name, column in result.columns.items():
             if isinstance(column, np.ndarray):
                 target = self._memory.rows(rows.start, len(column), name, column.shape[1])
@@ -117,8 +121,8 @@ class PendingBatch:
         return self._memory.rows(rows.start + value - len(reply.columns), 1, nth, size).reshape(-1)
 
     def batches(self, order: Order) -> Iterator[BatchResult]:
-        """Once every chunk is filled."""
+        """The collated batches. Call it once every chunk is filled."""
         if self._collated:
             return iter([self._collated])
         results = [self._results[start] for start in sorted(self._results)]
-        return self._processor.batches(self.request.parts, results, self._memory, order, self.request.epoch)
+        return self._processor.batches(self.request.steps, results, self._memory, order, self.request.epoch)

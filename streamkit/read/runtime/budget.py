@@ -15,6 +15,7 @@ _LARGEST_BUNDLE, _MOST_BUNDLED = 2560 * KB, 4096  # bytes, and samples
 
 
 def most_ahead(prefetch_factor: int | None, workers: int) -> int:
+    """The most batches to make ahead, whatever the RAM allows."""
     return (prefetch_factor or 2) * max(workers, 2)
 
 
@@ -38,6 +39,7 @@ class MemoryBudget:
         return 2 * size if self.pinned else size  # torch rounds pinned memory up to a power of two
 
     def measure(self, sample_bytes: int) -> None:
+        """Take a sample's size into the moving average."""
         known = self.sample_bytes
         self.sample_bytes = sample_bytes if known is None else known + (sample_bytes - known) / 16
 
@@ -60,12 +62,16 @@ class MemoryBudget:
         return max(1, min(self.batch_size // (4 * helpers), most))  # together, a part of one batch
 
     def bundle_small_batches(self, steps: int, stored_bytes: int) -> None:
-        """`stored_bytes` is a sample's size on disk, and `steps` an epoch's length."""
+        """Choose how many batches are made as one.
+
+        `stored_bytes` is a sample's size on disk, and `steps` an epoch's length.
+        """
         room = min(_LARGEST_BUNDLE, (self.limit or self.share) // 8)
         size = max(self.batch_bytes, stored_bytes * self.batch_size)
         self.bundle = max(1, min(room // size, _MOST_BUNDLED // self.batch_size, steps // 16))
 
     def check(self) -> None:
+        """Raise ConfigError if `memory_limit` cannot hold the batches that a loader needs."""
         need = BATCHES_BESIDES * self.batch_bytes
         if self.limit is not None and self.limit < need:
             raise ConfigError(

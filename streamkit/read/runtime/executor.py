@@ -65,7 +65,7 @@ class BatchExecutor:
         self._asked = self._checked = self._closed = False
         self._error: BaseException | None = None
         self._helpers = max(len(workers) or threads, 1)
-        self._chunks, self._dealing = self._deal(bool(workers) or threads <= 1), threading.Lock()
+        self._chunks, self._cutting = self._cut_chunks(bool(workers) or threads <= 1), threading.Lock()
         self._is_live = partial(threads_live, os.getpid())
         # Two threads drive each worker, so that it has its next chunk when it finishes one.
         driven: list[Worker | None] = [*workers, *workers] if workers else [None] * threads
@@ -82,6 +82,7 @@ class BatchExecutor:
 
     @property
     def usable(self) -> bool:
+        """Whether it can serve another epoch."""
         failed = self._error or any(batch.error for batch in list(self._pending))
         return self._is_live() and not self._closed and not failed
 
@@ -97,7 +98,8 @@ class BatchExecutor:
         last = 0 < len(self._pending) == self._budget.ahead - 1
         return self._closed or not (last and self._pool.all_lent)
 
-    def _deal(self, whole: bool) -> Iterator[tuple[PendingBatch, slice]]:
+    def _cut_chunks(self, whole: bool) -> Iterator[tuple[PendingBatch, slice]]:
+        """Each batch's chunks, as the budget has room for the batch and its shards arrive."""
         for request in self._planner:
             with self._changed:
                 self._changed.wait_for(self._has_room)
@@ -109,8 +111,9 @@ class BatchExecutor:
             stop, size = 0, batch.size
             while stop < size:
                 times = request.times[stop : stop + self._budget.chunk_length(self._helpers, whole)]
-                rows = slice(stop, stop := stop + self._planner.take(times, request.is_on_disk))
-                chunk = [(batch, rows)]
+                start = stop
+                stop += self._planner.take(times, request.is_on_disk)
+                chunk = [(batch, slice(start, stop))]
                 if stop == size:  # this frame must not keep a batch alive after it is served
                     del batch, request
                 yield chunk.pop()
@@ -121,9 +124,9 @@ class BatchExecutor:
             pass
 
     def _make_chunk(self, worker: Worker | None) -> bool:
-        """False once there is nothing more to do."""
+        """Take the next chunk and make it. False once there is nothing more to do."""
         with suppress(Cancelled), self._planner.cancellation.applied():
-            with self._dealing:
+            with self._cutting:
                 try:
                     batch, rows = next(self._chunks)
                 except StopIteration:
@@ -139,6 +142,7 @@ class BatchExecutor:
         return False
 
     def _fill(self, batch: PendingBatch, rows: slice, worker: Worker | None) -> bool:
+        """Make one chunk. False if that failed; the error is then raised at its batch's turn."""
         try:
             result = batch.fill(rows, worker)
         except Exception as error:
@@ -162,6 +166,7 @@ class BatchExecutor:
         return not self._pending[0].left or self._pending[0].error is not None
 
     def _next_filled(self, timeout: float) -> PendingBatch:
+        """Wait until the next batch has all of its chunks."""
         self._asked = True
         while self._inline and not self._is_ready():
             self._make_chunk(None)
@@ -174,7 +179,8 @@ class BatchExecutor:
                     "`loader.stats()` whether downloads or the transform are slow."
                     + (f" {_PERHAPS_HUNG}" if self._may_hang else "")
                 )
-            if error := self._pending[0].error if self._pending else self._error:
+            error = self._pending[0].error if self._pending else self._error
+            if error:
                 raise error
             batch, self._asked = self._pending.popleft(), False
             # Buffers are made only when none is free, so these add nothing to the peak.
@@ -186,10 +192,10 @@ class BatchExecutor:
         return batch
 
     def _collate_next(self, timeout: float) -> BatchResult:
-        """With a sender, the result's value is the future of its copy."""
+        """The next collated batch. With a sender, its value is the future of its copy."""
         if not self._left_in_bundle or self._closed:
             filled = self._next_filled(timeout)
-            self._bundle, self._left_in_bundle = filled.batches(self._order), len(filled.request.parts)
+            self._bundle, self._left_in_bundle = filled.batches(self._order), len(filled.request.steps)
         stopwatch = Stopwatch()
         result = next(self._bundle)
         stopwatch.lap("collate")
@@ -230,7 +236,7 @@ class BatchExecutor:
         return batch
 
     def close(self) -> None:
-        """Its `threads` end once they have made the chunks in hand."""
+        """Stop making batches. The `threads` end once they have made the chunks in hand."""
         if self._is_live():
             with self._changed:
                 self._closed, self._error = True, ConfigError(CLOSED)

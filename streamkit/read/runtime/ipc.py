@@ -23,6 +23,7 @@ Placer = Callable[[Any, int, int, int], Any]
 
 
 def _tensor(data: Any, dtype: torch.dtype, shape: tuple[int, ...], kind: Any, state: dict[str, Any]) -> Any:
+    """Rebuild a tensor that `_TensorPickler` took apart, on the memory of `data`."""
     if data is None:
         tensor = torch.empty(shape, dtype=dtype)
     else:
@@ -63,7 +64,8 @@ def pack(note: Any, values: Sequence[Any] = ()) -> list[Any]:
     apart: list[memoryview] = []
 
     def stays_inside(buffer: pickle.PickleBuffer) -> bool:
-        if (view := buffer.raw()).nbytes >= _SENT_APART:
+        view = buffer.raw()
+        if view.nbytes >= _SENT_APART:
             apart.append(view)
         return view.nbytes < _SENT_APART
 
@@ -84,7 +86,8 @@ def send(connection: socket.socket, buffers: Sequence[Any]) -> None:
 def _fill(connection: socket.socket, buffer: Any) -> Any:
     view = memoryview(buffer)
     while len(view):
-        if not (count := connection.recv_into(view, min(len(view), 1 << 30), socket.MSG_WAITALL)):
+        count = connection.recv_into(view, min(len(view), 1 << 30), socket.MSG_WAITALL)
+        if not count:
             raise EOFError
         view = view[count:]
     return buffer

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from streamkit import forking, system
+from streamkit.augment.compiled import CompiledTransform, warm_up_quietly
 from streamkit.order.hashing import hash_of
 from streamkit.order.plan import BatchPlan
 from streamkit.reachable import settings_of
@@ -21,8 +22,7 @@ from streamkit.read.loader.stats import StatsRecorder
 from streamkit.read.runtime import budget
 from streamkit.read.runtime.batch import ChunkService
 from streamkit.read.runtime.executor import BatchExecutor, PlanEnded
-from streamkit.read.runtime.warm_up import warm_up_in_background
-from streamkit.read.runtime.workers import WITHOUT_FORKING, Worker, start_workers
+from streamkit.read.runtime.workers import WITHOUT_FORKING, Worker
 from streamkit.read.stages.batching import BatchProcessor, BatchResult
 from streamkit.read.stages.deliver import Delivery
 from streamkit.threads import threads_live
@@ -62,9 +62,16 @@ class LoaderRuntime:
         self._executors: weakref.WeakSet[BatchExecutor] = weakref.WeakSet()
         self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # dropped executors' too
         self._is_live = partial(threads_live, os.getpid())
-        warm_up_in_background(processor.samples.functions)
+        # Numba imports modules and swaps the filters of `warnings`, neither of which is safe beside the
+        # user's code. So kernels are compiled now, while the caller waits for its first sample.
+        fused = [each for each in processor.samples.functions if isinstance(each, CompiledTransform)]
+        if fused:
+            threading.Thread(
+                target=warm_up_quietly, args=[fused], name="streamkit-compile", daemon=True
+            ).start()
 
     def serves(self, processor: BatchProcessor, options: RuntimeOptions) -> bool:
+        """Whether it was built for these arguments, and in this process."""
         return self._is_live() and (self._processor, self._options) == (processor, options)
 
     @property
@@ -108,13 +115,14 @@ class LoaderRuntime:
             self._drop(waiting, failed=not waiting.usable)
         if is_stale:  # each ends by itself, once no iteration is using it
             self._workers = []
-        allowed, count, threads = self._allot(plan)
+        allowed, count, threads = self._choose_resources(plan)
         if count and not self._workers:
             options, service = self._options, ChunkService(self._processor)
             seed = self._base_seed(plan)
-            self._workers = start_workers(
-                count, options.context, service, self._dataset, seed, options.worker_init_fn
-            )
+            self._workers = [
+                Worker(options.context, number, count, service, self._dataset, seed, options.worker_init_fn)
+                for number in range(count)
+            ]
             self._workers_settings = self._settings()
         executor = BatchExecutor(
             plan,
@@ -136,8 +144,12 @@ class LoaderRuntime:
         return settings_of([processor.collate_fn] if processor.samples.pickled else processor.user_code)
 
     def _base_seed(self, plan: BatchPlan) -> int:
-        """Not drawn from torch's global generator, which would make training depend on `num_workers`."""
-        if (generator := self._options.generator) is not None:
+        """The seed of worker 0.
+
+        It is not drawn from torch's global generator, which would make training depend on `num_workers`.
+        """
+        generator = self._options.generator
+        if generator is not None:
             return int(torch.empty((), dtype=torch.int64).random_(generator=generator))
         return hash_of(plan.order.seed, plan.epoch, plan.rank, plan.ranks) >> 1
 
@@ -147,8 +159,8 @@ class LoaderRuntime:
         user_code = self._processor.user_code
         return system.can_start(context, sent) and not forking.would_hang(context, user_code, WITHOUT_FORKING)
 
-    def _allot(self, plan: BatchPlan) -> tuple[budget.MemoryBudget, int, int]:
-        """The RAM, and the number of workers or else of threads."""
+    def _choose_resources(self, plan: BatchPlan) -> tuple[budget.MemoryBudget, int, int]:
+        """The budget of RAM, the number of workers, and the number of threads where there are no workers."""
         options, work = self._options, self._processor.workload
         workers, node = options.workers, node_of(plan.rank, plan.ranks)
         if workers and not self._can_start_workers:

@@ -1,12 +1,14 @@
 """What a rank and its node read of each shard in an epoch, and so whether to fetch it whole or by range."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from streamkit.cache.partial import WHOLE_FROM, is_worth_ranges
 from streamkit.mds.shard import ShardInfo
+from streamkit.memo import Memo
 from streamkit.order.hashing import Ints
 from streamkit.order.plan import BatchPlan
 from streamkit.order.sequence import Visits
@@ -17,7 +19,7 @@ _BLOCKS_KEPT = 128
 
 
 class _Block(NamedTuple):
-    """Some consecutive steps: a rank's samples with their times, and its node's samples. Samples rise."""
+    """Some consecutive steps: a rank's samples with their times, and its node's samples, both sorted."""
 
     samples: Ints
     times: Ints
@@ -35,10 +37,13 @@ class Needs:
         order = plan.order
         self._read = np.concatenate([lanes.sizes for lanes in order.lanes])
         self._is_whole_run = len(node) == plan.ranks and not any(part.weights for part in order.parts)
-        self._blocks: dict[int, _Block] = {}
+        self._blocks: Memo[_Block] = Memo(_BLOCKS_KEPT)
 
     def visits(self) -> Visits:
-        """A rank strays into other nodes' lanes, so all are foreseen where `rows` can sort them out."""
+        """When this rank may read which shard.
+
+        A rank strays into other nodes' lanes, so all are foreseen where `rows` can sort them out.
+        """
         order = self._plan.order
         longest = max(
             lanes.count * int(lanes.sizes.max()) * order.total // count
@@ -71,11 +76,7 @@ class Needs:
 
     def _blocks_over(self, first: int, last: int) -> Iterator[_Block]:
         for number in self._plan.blocks_over(first, last):
-            if (block := self._blocks.get(number)) is None:
-                if len(self._blocks) >= _BLOCKS_KEPT:
-                    self._blocks.pop(next(iter(self._blocks)), None)
-                block = self._blocks[number] = self._block(number)
-            yield block
+            yield self._blocks.get(number, partial(self._block, number))
 
     def _block(self, number: int) -> _Block:
         samples, times = self._plan.block(number, range(self._plan.rank, self._plan.rank + 1))

@@ -32,7 +32,7 @@ class BatchRequest(NamedTuple):
     """The samples that a batch is to be made of."""
 
     epoch: int
-    parts: list[Step]  # consecutive steps, bundled so that small batches share the cost of each call
+    steps: list[Step]  # consecutive steps, bundled so that small batches share the cost of each call
     step: Step  # all of them as one
     times: Ints  # the step's positions, counted on from the first epoch
     is_on_disk: bool  # its samples came by range, so it waits for no shard
@@ -72,15 +72,15 @@ class Planner:
         while len(plan):
             remaining, number = iter(plan), 0
             # Bundles start small, so that an epoch's first batch waits for no other.
-            while parts := list(islice(remaining, min(number + 1, self._bundle))):
-                step, is_on_disk = Step.join(parts), False
+            while steps := list(islice(remaining, min(number + 1, self._bundle))):
+                step, is_on_disk = Step.join(steps), False
                 if self._prefetcher and not number and not base:
                     is_on_disk = self._start(self._prefetcher, step)
                 elif self._prefetcher and not number:
                     self._look_ahead(self._prefetcher, plan, base)
-                number += len(parts)
+                number += len(steps)
                 times = plan.times(step) + base
-                yield BatchRequest(plan.epoch, parts, step, times, is_on_disk)
+                yield BatchRequest(plan.epoch, steps, step, times, is_on_disk)
             if not self._prefetch_next_epoch:
                 return
             plan, base = plan.following, base + plan.order.total
@@ -93,21 +93,24 @@ class Planner:
         return Visits(files, first + base, last + base), rows_of
 
     def _look_ahead(self, prefetcher: Prefetcher, plan: BatchPlan, base: int) -> None:
+        """Forecast the epoch after `plan`, and publish the lease for both."""
         end = base + plan.order.total
         visits, rows_of = self._forecast(plan.following, end)
-        prefetcher.foresee(visits, rows_of if self._prefetch_next_epoch else None)
+        prefetcher.add_visits(visits, rows_of if self._prefetch_next_epoch else None)
         prefetcher.publish(plan.epoch, base, end)
 
     def _start(self, prefetcher: Prefetcher, first: Step) -> bool:
-        """The first batch comes by range before any download, which would share the link with it."""
+        """Begin to prefetch. Says whether the first batch's samples are on disk already.
+
+        The first batch comes by range before any download, which would share the link with it.
+        """
         visits, rows_of = self._forecast(self._plan, 0)
-        prefetcher.foresee(visits, rows_of)
+        prefetcher.add_visits(visits, rows_of)
         prefetcher.move_to(self._plan.start)
         self._look_ahead(prefetcher, self._plan, 0)
         began, wanted = time.perf_counter(), self._worth_fetching_first(first)
-        begun = zip(
-            *(column[visits.first <= self._plan.times(first)[-1]].tolist() for column in visits), strict=True
-        )
+        early = visits.where(visits.first <= self._plan.times(first)[-1])
+        begun = zip(*(column.tolist() for column in early), strict=True)
         in_extracts = {visit[0] for visit in begun if visit[0] in wanted and _has_any(rows_of(*visit))}
         files = self._shards.files
         self._begun = [file for file in wanted if file not in in_extracts]
@@ -145,11 +148,11 @@ class Planner:
         is_alone = self._plan.workers == 1
         return wanted if is_small and is_quicker and is_alone and all(map(files.has_ranges, wanted)) else {}
 
-    def take(self, times: Ints, at_hand: bool) -> int:
+    def take(self, times: Ints, is_on_disk: bool) -> int:
         """Wait until the first of `times` can be read, and say how many can. `done` must follow."""
         if self._prefetcher is None:
             return len(times)
-        count, waited = self._prefetcher.take(times, at_hand)
+        count, waited = self._prefetcher.take(times, is_on_disk)
         self._stats.download_seconds += waited
         return count
 

@@ -54,6 +54,7 @@ def _serve(
     init: Any,
     may_hang: bool,
 ) -> None:
+    """A worker's main function: set the process up, and answer requests until the socket closes."""
     gc.freeze()  # a collection would touch, and so copy, every page of the parent's objects
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the training process's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -112,6 +113,7 @@ class Worker:
             theirs.close()
 
     def ask(self, request: Any, place: ipc.Placer) -> tuple[Any, list[Any]]:
+        """Send a request, and give the reply's note and values. `place` lends memory to large arrays."""
         try:
             with self._sending:
                 ipc.send(self._connection, ipc.pack(request))
@@ -133,13 +135,17 @@ class Worker:
         return note, ipc.unpack(received)
 
     def _await_start(self) -> None:
-        """On Windows this process keeps the worker's end of the socket open until the worker has taken it."""
+        """Raise EOFError if the worker dies before its first reply.
+
+        On Windows this process keeps the worker's end of the socket open until the worker has taken it.
+        """
         if not self._has_answered:
             waited = [self._connection, self._process.sentinel]
             if self._connection not in multiprocessing.connection.wait(waited):
                 raise EOFError
 
     def _died(self) -> WorkerError:
+        """The error that says how the worker ended."""
         with self._receiving:  # of two threads that wait for one process, only one learns how it ended
             self._process.join(5)
             code = self._process.exitcode
@@ -168,9 +174,3 @@ def _stop(process: Any, connection: socket.socket, owner: int) -> None:
             process.join()
         descriptors.disown(connection.fileno())
         connection.close()
-
-
-def start_workers(
-    count: int, context: Any, service: Service, dataset: Any, seed: int, init: Any
-) -> list[Worker]:
-    return [Worker(context, number, count, service, dataset, seed, init) for number in range(count)]

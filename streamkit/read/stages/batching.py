@@ -58,7 +58,7 @@ class Workload(NamedTuple):
     uses_global_generators: bool  # so it cannot run on a thread beside the training loop
     releases_gil: bool  # for most of its time, so several threads help
     only_copies: bool  # so a worker would add a copy and save nothing
-    gil_bound: bool  # between which it needs the GIL, so only a few threads gain anything
+    gil_bound: bool  # it needs the GIL between short calls, so only a few threads gain anything
 
 
 @dataclass(frozen=True)
@@ -92,6 +92,7 @@ class BatchProcessor:
 
     @cached_property
     def _reader(self) -> ColumnReader | None:
+        """What reads the samples column by column, or None if they must be read whole."""
         samples, (first, *others) = self.samples, self.samples.specs
         by_sample = (
             samples.custom or self.collate_fn is as_list or (STREAM,) in samples.touched or self._is_packed
@@ -119,7 +120,10 @@ class BatchProcessor:
 
     @cached_property
     def _padding(self) -> Padding:
-        """A direct column has one shape, so it is left as it is however a batch was read."""
+        """The loader's padding, less the direct columns.
+
+        A direct column has one shape, so it is left as it is however a batch was read.
+        """
         unpadded = {path: None for column in self._direct for path in column.paths}
         return replace(self.padding, fills={**self.padding.fills, **unpadded})
 
@@ -173,7 +177,8 @@ class BatchProcessor:
         """Collate chunks into a batch for each of the `steps` that they cover."""
         joined, stop = ChunkResult.join(results, memory), 0
         for step in steps:
-            rows = slice(stop, stop := stop + len(step.samples))
+            rows = slice(stop, stop + len(step.samples))
+            stop = rows.stop
             result = self.samples.process(BatchChunk.of(step)) if joined.mismatched else joined
             skipped = list(result.skipped.values())
             if len(skipped) == len(step.samples):
@@ -205,7 +210,10 @@ class BatchProcessor:
         return with_boundaries(batch) if self._is_packed else batch
 
     def _with_lengths(self, batch: Any, collator: Collator) -> Any:
-        """A direct column gets lengths only if the user named it."""
+        """The batch with the lengths of its padded columns.
+
+        A direct column gets lengths only if the user named it.
+        """
         unpadded = dict(collator.unpadded)
         for path in (path for column in self._direct for path in column.paths):
             values = value_at(batch, path)
@@ -214,8 +222,11 @@ class BatchProcessor:
         return with_lengths(batch, {path: self.padding.lengths(path, *had) for path, had in unpadded.items()})
 
     def _direct_values(self, result: ChunkResult, rows: slice) -> dict[Path, Any]:
+        """These rows of each direct column, by path, without the samples that were skipped."""
+        if not result.columns:
+            return {}
         values: dict[Path, Any] = {}
-        for column in self._direct if result.columns else ():
+        for column in self._direct:
             stored = result.columns[column.name][rows]
             if result.skipped:
                 kept = [place for place in range(len(stored)) if place not in result.skipped]

@@ -36,7 +36,8 @@ class BatchMemory(Protocol):
 
 def weigh(value: Any) -> int:
     """About how much RAM a sample takes."""
-    if isinstance(value := as_numpy(value), torch.Tensor | np.ndarray | Unscaled):
+    value = as_numpy(value)
+    if isinstance(value, torch.Tensor | np.ndarray | Unscaled):
         return 128 + int(value.nbytes)
     if isinstance(value, Image.Image):
         return 128 + value.width * value.height * (1 if value.mode in ("1", "L", "P") else 4)
@@ -47,7 +48,8 @@ def weigh(value: Any) -> int:
 
 def foreign_as_tensor(value: Any) -> Any:
     """A tensor of what torch does not know: JAX's and TensorFlow's arrays, and numpy's of `ml_dtypes`."""
-    if isinstance(array := as_numpy(value), np.ndarray | np.generic) and is_ml_dtype(array.dtype):
+    array = as_numpy(value)
+    if isinstance(array, np.ndarray | np.generic) and is_ml_dtype(array.dtype):
         bits = np.array(array).view(stored_dtype(array.dtype.name, array.itemsize))
         return to_tensor(bits, array.dtype.name)
     return value if array is value else _as_tensor(array)
@@ -69,7 +71,10 @@ def _has_arrays(value: Any) -> bool:
 
 
 def _same_channels(images: list[Any]) -> list[Any]:
-    """Padding the channels would turn a grey image red, and an opaque one clear."""
+    """The images with one number of channels: grey ones among RGB become RGB.
+
+    Padding the channels would turn a grey image red, and an opaque one clear.
+    """
     channels = {len(image) for image in images}
     if len(channels) == 1 or images[0].ndim != 3 or max(channels) > 4:  # a transform may move the axis
         return images
@@ -124,7 +129,8 @@ class Collator:
     def __call__(self, values: Sequence[Any], path: Path = ()) -> Any:
         first = values[0]
         fill = self._padding.fill_at(path)
-        if fill is not None and (padded := self._padded(values, fill, path)) is not None:
+        padded = None if fill is None else self._padded(values, fill, path)
+        if padded is not None:
             return padded
         if path in self._ragged or any(type(value) is not type(first) for value in values):
             if path not in self._ragged and {*map(type, values)} == {int, float}:
@@ -146,6 +152,7 @@ class Collator:
         return self._leaf(values)
 
     def _leaf(self, values: Sequence[Any]) -> Any:
+        """One tensor, of numbers or of arrays that agree in shape and type; otherwise a list."""
         first = values[0]
         if type(first) in _NUMBER_TYPES:
             fits = type(first) is not int or -(1 << 63) <= min(values) <= max(values) < 1 << 63
@@ -161,6 +168,7 @@ class Collator:
         return list(map(as_numpy, values))
 
     def _stacked(self, tensors: list[torch.Tensor]) -> torch.Tensor:
+        """`torch.stack`, with no copy where the tensors are already the rows of one block."""
         first, shape = tensors[0], (len(tensors), *tensors[0].shape)
         plain = first.layout == torch.strided and first.is_cpu and not any(t.requires_grad for t in tensors)
         if not plain or not first.numel():
@@ -182,6 +190,7 @@ class Collator:
         return torch.from_numpy(block[: len(tensors)]).view(first.dtype).view(shape)
 
     def _padded(self, values: Sequence[Any], fill: float, path: Path) -> torch.Tensor | None:
+        """One tensor of the values, padded to the largest; or None if they cannot be padded."""
         # A sample that is a list holds columns, unless it is stored as one.
         values = _as_arrays(values) if path or path in self._ragged else values
         kind = self._images.get(path, UNKNOWN)

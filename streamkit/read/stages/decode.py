@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from streamkit.cache.reader import cells_of
 from streamkit.mds.annotated import may_be_tagged, settled_files
 from streamkit.read.stages.fetch import StoredColumn, StoredSample
 from streamkit.read.stages.spec import SampleSpec, value_at
@@ -13,11 +14,12 @@ from streamkit.read.stages.spec import SampleSpec, value_at
 
 def decode_sample(spec: SampleSpec, stored: StoredSample, lazily: bool) -> Any:
     """The sample, with None for its direct columns. Unless `lazily`, image files' pixels are read too."""
-    parts = spec.decoder.split(stored.data) if isinstance(stored.data, bytes) else stored.data
-    sample = spec.build(parts, stored.nulls)
-    for path in () if lazily else spec.lazy_images:
-        if isinstance(image := value_at(sample, path), Image.Image):
-            image.load()
+    sample = spec.build(cells_of(spec.decoder, stored.data), stored.nulls)
+    if not lazily:
+        for path in spec.lazy_images:
+            image = value_at(sample, path)
+            if isinstance(image, Image.Image):
+                image.load()
     return sample
 
 
@@ -26,19 +28,17 @@ def with_settled_photos(
 ) -> StoredSample:
     """Does for an earlier release's sample what an upload does now. `whole` reads all of its columns."""
     decoder, kinds = spec.decoder, spec.meaning.kinds
-    parts = decoder.split(stored.data) if isinstance(stored.data, bytes) else stored.data
-    if not may_be_tagged(parts, kinds):
+    cells = cells_of(decoder, stored.data)
+    if not may_be_tagged(cells, kinds):
         return stored
-    data = whole().data
-    changed = settled_files(
-        decoder, kinds, decoder.split(data) if isinstance(data, bytes) else data, stored.nulls
-    )
-    return stored._replace(data={column: changed.get(column, part) for column, part in parts.items()})
+    changed = settled_files(decoder, kinds, cells_of(decoder, whole().data), stored.nulls)
+    return stored._replace(data={column: changed.get(column, cell) for column, cell in cells.items()})
 
 
 def decode_column(column: StoredColumn, rows: Any, stacked: bool) -> Any:
     """A direct column as a batch holds it or, unless `stacked`, as each sample would. Nothing is copied."""
-    if (layout := column.layout) is None:
+    layout = column.layout
+    if layout is None:
         return rows
     shape = (len(rows), *layout.shape)
     array = rows.view(layout.dtype).reshape(shape) if rows.size else np.empty(shape, layout.dtype)

@@ -20,7 +20,8 @@ def parse_device(device: Any) -> torch.device:
         parsed = torch.device(device)
     except (RuntimeError, TypeError):
         raise ConfigError(f"device={device!r} is not a device. Give one such as 'cuda' or 'cpu'.") from None
-    if parsed.type == "cuda" and (parsed.index or 0) >= (count := torch.cuda.device_count()):
+    count = torch.cuda.device_count() if parsed.type == "cuda" else None
+    if count is not None and (parsed.index or 0) >= count:
         raise ConfigError(f"device={device!r} does not exist: torch sees {count} GPU(s). Give another one.")
     return parsed
 
@@ -49,7 +50,10 @@ class Delivery:
     def of(
         device: Any, pin_memory: bool, batch_transform: Callable[[Any], Any] | None, batch_format: str
     ) -> "Delivery":
-        """Call it on the training thread, whose current GPU a plain "cuda" means."""
+        """The delivery that a loader's arguments ask for.
+
+        Call it on the training thread, whose current GPU a plain "cuda" means.
+        """
         device, gpu = None if device is None else parse_device(device), None
         check_batch_format(batch_format, device)
         if device and device.type == "cuda":
@@ -83,21 +87,26 @@ class Delivery:
             torch.cuda.set_device(self.gpu)
 
     def send(self, batch: Any) -> tuple[Any, Any]:
-        """The batch, and the event that ends its copy if that is still under way."""
+        """Pin a batch and start its copy. Gives the batch, and the event that ends a copy under way."""
         if self.gpu is None:
             return map_leaves(batch, self._send_tensor), None
         # A copy, since torch frees pinned memory safely only for the tensors that its own allocator made.
         batch = _pinned(batch)
-        if (stream := self._stream) is None:
+        stream = self._stream
+        if stream is None:
             return batch, None
         with torch.cuda.stream(stream):
             return map_leaves(batch, self._send_tensor), stream.record_event()
 
     def _send_tensor(self, leaf: Any) -> Any:
-        """Any other leaf moves in `receive`: a sparse tensor cannot be handed from one stream to another."""
+        """Copy a dense tensor to the device.
+
+        Any other leaf moves in `receive`: a sparse tensor cannot be handed from one stream to another.
+        """
         return leaf.to(self.device, non_blocking=self._stream is not None) if _is_dense(leaf) else leaf
 
     def receive(self, batch: Any, copied: Any, seed: int) -> Any:
+        """On the training thread: await the copy, move what is left, and run `batch_transform`."""
         if copied is not None:
             torch.cuda.current_stream(self.gpu).wait_event(copied)
         if self.device is not None:
@@ -145,12 +154,22 @@ def _as_arrays(leaf: Any) -> Any:
 
 
 def _moves_itself(value: Any) -> bool:
-    """Asks the class, since a batch may give its fields as attributes."""
+    """Whether a value has a method `to`. The class is asked, since a batch's fields may be attributes."""
     return callable(getattr(type(value), "to", None))
 
 
+def leaves_of(value: Any) -> list[Any]:
+    """The values that `map_leaves` would visit."""
+    leaves: list[Any] = []
+    map_leaves(value, leaves.append)
+    return leaves
+
+
 def map_leaves(value: Any, function: Callable[[Any], Any]) -> Any:
-    """A container with a `to` of its own is a leaf, since it knows which of its parts to move."""
+    """A copy of nested containers, with `function` applied to each value in them.
+
+    A container with a `to` of its own is a leaf, since it knows which of its parts to move.
+    """
     if type(value) in (str, bytes):  # a batch may list thousands
         return value
     if _moves_itself(value):

@@ -21,7 +21,7 @@ from streamkit.cache.shard_files import ShardFiles
 from streamkit.mds.codecs.base import ArrayLayout
 from streamkit.mds.shard import ShardInfo
 from streamkit.order.hashing import Ints
-from streamkit.read.stages.spec import Path, SampleSpec
+from streamkit.read.stages.spec import Path, SampleSpec, is_within
 from streamkit.stores.store import Buffer
 from streamkit.units import KB, MB
 
@@ -48,6 +48,7 @@ class LayoutMismatch(Exception):
 
 
 def fetch_whole(shards: ShardReader, samples: Ints, variants: Ints | None = None) -> Iterator[StoredSample]:
+    """Read each sample with all of its columns."""
     located = (
         found.tolist() for found in (*shards.locate(samples), 0 * samples if variants is None else variants)
     )
@@ -74,6 +75,7 @@ class StoredColumn(NamedTuple):
 def _stored_columns(
     infos: Sequence[ShardInfo], is_large: bool, spec: SampleSpec, touched: Collection[Path]
 ) -> list[StoredColumn]:
+    """A layer's columns, each marked as direct if it can be. A transform sees the `touched` paths."""
     schema, shapes = spec.index.schema, spec.index.shapes
     plain = [StoredColumn(name, size) for name, size in zip(schema.names, schema.sizes, strict=True)]
     if shapes is None and any(info.header_hash for info in infos):
@@ -84,7 +86,7 @@ def _stored_columns(
         paths = [path for path, field in spec.fields if field.type and field.name == column.name]
         layout = spec.decoder.codecs[column.name].block((shapes or {}).get(column.name))
         text: Any = kind.kind in ("", kind.encoding) and {"str": str, "bytes": bytes}.get(kind.encoding)
-        free = not any(path[: len(outer)] == outer for path in paths for outer in touched)
+        free = not any(is_within(path, touched) for path in paths)
         if paths and column.name not in varying:
             if free and (layout or text):
                 column = column.laid_out(layout)._replace(paths=[*map(spec.final, paths)], text=text or None)
@@ -166,14 +168,16 @@ class _LayerReader:
         found = (self._scatter_all if self._scatters else self._gather_all)(files, rows, out)
         nulls: dict[int, Mapping[int, Sequence[str]]] = {}
         for place, data in enumerate(found):
-            if (file := int(files[place])) not in nulls:
+            file = int(files[place])
+            if file not in nulls:
                 nulls[file] = self._files.use(file, _nulls)
             yield data, [name for name in nulls[file].get(int(rows[place]), ()) if name in self._fields]
 
     def _scatter_all(self, files: Ints, rows: Ints, out: Columns) -> Iterator[dict[str, Any]]:
         for place, (file, row) in enumerate(zip(files.tolist(), rows.tolist(), strict=True)):
-            if parts := self._files.use(file, partial(self._scatter, out, place, row)):
-                yield parts
+            cells = self._files.use(file, partial(self._scatter, out, place, row))
+            if cells:
+                yield cells
 
     def _gather_all(self, files: Ints, rows: Ints, out: Columns) -> Iterator[dict[str, Any]]:
         most = max(_GATHERED // self._sample_bytes, 1)
@@ -183,6 +187,7 @@ class _LayerReader:
             yield from self._divide(out, here, self._files.read_many(files[here], rows[here]))
 
     def _sizes_in(self, row: int, file: OpenShard) -> list[int]:
+        """The bytes that each column has in one sample."""
         sizes, size = self._sizes.copy(), file.offsets[row + 1] - file.offsets[row] - self._head.size
         if len(self._unsized) == 1:  # it has the rest, which saves a read, and a wait for the GIL after it
             sizes[self._unsized[0]] = max(size - sum(sizes), 0)
@@ -199,27 +204,27 @@ class _LayerReader:
     def _scatter(self, out: Columns, place: int, row: int, file: OpenShard) -> dict[str, Any]:
         """A large sample, in one read that puts each column where it will stay."""
         sizes, head = self._sizes_in(row, file), bytearray(self._head.size)
-        parts: dict[str, Any] = {}
+        cells: dict[str, Any] = {}
         buffers: list[Any] = [head]
         found, expected = [head], [self._head.pack(*[sizes[column] for column in self._stated])]
         for (name, _, direct, layout, _, width), size in zip(self._columns, sizes, strict=True):
-            parts[name] = part = bytearray(size - width)
-            buffers.append(part)
+            cells[name] = cell = bytearray(size - width)
+            buffers.append(cell)
             if layout:
-                found.append(part)
+                found.append(cell)
                 expected.append(layout.prefix)
                 if direct:
                     buffers.append(out[name][place])
                 else:
-                    parts[name] = np.empty(layout.shape, layout.dtype)
-                    buffers.append(parts[name].reshape(-1).view(np.uint8))
+                    cells[name] = np.empty(layout.shape, layout.dtype)
+                    buffers.append(cells[name].reshape(-1).view(np.uint8))
         file.read_into(row, buffers)
         if found != expected:
             raise LayoutMismatch
         for column in self.direct:
             if column.text:
-                (out[column.name][place],) = _as_text(column, [bytes(parts[column.name])])
-        return {name: parts[name] for name in self.decoded}
+                (out[column.name][place],) = _as_text(column, [bytes(cells[column.name])])
+        return {name: cells[name] for name in self.decoded}
 
     def _divide(self, out: Columns, here: slice, packed: PackedSamples) -> list[dict[str, Buffer]]:
         """Small samples, which are taken apart a column at a time."""
@@ -228,7 +233,8 @@ class _LayerReader:
         starts, decoded = packed.starts + self._head.size, {}
         for column in self._columns:
             ends = starts + (next(stated) if column.size is None else column.size)
-            if (layout := column.layout) and column.paths:
+            layout = column.layout
+            if layout and column.paths:
                 prefix = np.frombuffer(layout.prefix, np.uint8)
                 if column.size is None and (ends - starts != len(prefix) + column.width).any():
                     raise LayoutMismatch
@@ -236,24 +242,24 @@ class _LayerReader:
                     raise LayoutMismatch
                 out[column.name][here] = _rows_at(data, starts + len(prefix), column.width)
             elif column.text or column.name in self.decoded:
-                parts = [data[a:b] for a, b in zip(starts.tolist(), ends.tolist(), strict=True)]
+                cells = [data[a:b] for a, b in zip(starts.tolist(), ends.tolist(), strict=True)]
                 if column.text:
-                    out[column.name][here] = _as_text(column, parts)
+                    out[column.name][here] = _as_text(column, cells)
                 else:
-                    decoded[column.name] = parts
+                    decoded[column.name] = cells
             starts = ends
         if (starts != packed.ends).any():
             raise LayoutMismatch
-        return [dict(zip(decoded, parts, strict=True)) for parts in zip(*decoded.values(), strict=True)]
+        return [dict(zip(decoded, cells, strict=True)) for cells in zip(*decoded.values(), strict=True)]
 
 
 def _nulls(file: OpenShard) -> Mapping[int, Sequence[str]]:
     return file.nulls or {}
 
 
-def _as_text(column: StoredColumn, parts: list[bytes]) -> list[Any]:
+def _as_text(column: StoredColumn, cells: list[bytes]) -> list[Any]:
     try:
-        return list(map(bytes.decode, parts)) if column.text is str else parts
+        return list(map(bytes.decode, cells)) if column.text is str else cells
     except UnicodeDecodeError:
         raise LayoutMismatch from None
 

@@ -14,7 +14,7 @@ import torch
 from streamkit.augment.jit import kernel
 from streamkit.cache.folder import CacheFolder
 from streamkit.cache.provider import Origin
-from streamkit.cache.reader import RawSample, ShardReader
+from streamkit.cache.reader import RawSample, ShardReader, cells_of
 from streamkit.errors import SampleError
 from streamkit.mds.decoder import Decoder
 from streamkit.mds.index import Index
@@ -59,7 +59,7 @@ class Packing:
 
 
 def lengths_in(rows: pa.Table, column: str, index: Index) -> Ints:
-    """Of a column's values, from the catalog's `rows`. None has the length -1."""
+    """The length of each value in a column, from the catalog's `rows`. None has the length -1."""
     if f"{column}_length" in rows.column_names:
         return np.asarray(rows[f"{column}_length"].fill_null(-1).to_numpy(), np.int64)
     shape = (index.joined.shapes or {}).get(column)
@@ -106,6 +106,7 @@ class _Layout(NamedTuple):
 
     @staticmethod
     def of(documents: Ints, lengths: Ints, packing: Packing, variant: int) -> _Layout:
+        """Pack a shard's documents. A `variant` other than 0 shuffles them first."""
         length = packing.length
         if variant:
             order = np.argsort(hash_each(variant, documents))
@@ -154,10 +155,11 @@ class PackReader(ShardReader):
         return vars(self) | {"_layouts": {}, "_used": {}}
 
     def read_by_number(self, sample: int, variant: int = 0) -> RawSample:
-        shard, row = (int(found[0]) for found in self.locate(np.array([sample])))
+        shard, row = self.locate_one(sample)
         return self.read_one(shard, row, variant)
 
     def read_one(self, shard: int, row: int, variant: int = 0) -> RawSample:
+        """Build a row from the pieces of its documents."""
         packing, layout = self._packings[self.streams[shard]], self._layout(shard, variant)
         pieces = slice(*layout.firsts[row : row + 2])
         tokens, positions = np.zeros(packing.length, np.int64), np.arange(packing.length)
@@ -183,7 +185,7 @@ class PackReader(ShardReader):
 
     def _document(self, shard: int, row: int) -> Any:
         decoder, (data, nulls) = self._documents[self.streams[shard]], super().read_one(shard, row)
-        return decoder.build(decoder.split(data) if isinstance(data, bytes) else data, nulls)
+        return decoder.build(cells_of(decoder, data), nulls)
 
     def _checked(self, values: Any, column: np.ndarray, name: str, shard: int, row: int) -> np.ndarray:
         array = np.asarray(
@@ -203,25 +205,21 @@ class PackReader(ShardReader):
         return SampleError(f"Sample {self._firsts[shard] + row} of {url} cannot be packed: it {fault}.")
 
     def _layout(self, shard: int, variant: int) -> _Layout:
+        """How a shard's documents lie in rows. It is kept while the shard is being read."""
         key, self._count = (shard, variant), self._count + 1
         self._used[key] = self._count
-        if (layout := self._layouts.get(key)) is None:
-            for idle in [
-                other for other, used in self._used.copy().items() if used < self._count - _IDLE_ROWS
-            ]:
-                self._layouts.pop(idle, None)
-                self._used.pop(idle, None)
-            packing, first, count = (
-                self._packings[self.streams[shard]],
-                self._firsts[shard],
-                self.infos[shard].samples,
-            )
+        layout = self._layouts.get(key)
+        if layout is None:
+            for other, used in self._used.copy().items():
+                if used < self._count - _IDLE_ROWS:
+                    self._layouts.pop(other, None)
+                    self._used.pop(other, None)
+            packing = self._packings[self.streams[shard]]
+            first, count = self._firsts[shard], self.infos[shard].samples
             documents = np.arange(count)
             if packing.documents is not None:
-                documents = (
-                    packing.documents[slice(*np.searchsorted(packing.documents, [first, first + count]))]
-                    - first
-                )
+                low, high = np.searchsorted(packing.documents, [first, first + count])
+                documents = packing.documents[low:high] - first
             layout = self._layouts[key] = _Layout.of(
                 documents, self._lengths(shard, documents), packing, variant
             )
@@ -232,6 +230,7 @@ class PackReader(ShardReader):
         return layout
 
     def _lengths(self, shard: int, documents: Ints) -> Ints:
+        """The documents' numbers of tokens, measured in the shard itself."""
         from streamkit.catalog.rows import rows_of
 
         stream = self.streams[shard]
@@ -253,7 +252,8 @@ class PackReader(ShardReader):
 
 def with_boundaries(batch: Any) -> Any:
     """A batch of rows, with what transformers needs to keep its documents from attending to each other."""
-    if not isinstance(batch, dict) or not isinstance(positions := batch.get("position_ids"), torch.Tensor):
+    positions = batch.get("position_ids") if isinstance(batch, dict) else None
+    if not isinstance(positions, torch.Tensor):
         return batch
     edges = np.append(np.flatnonzero(positions.numpy() == 0), positions.numel()).astype(np.int32)
     starts, longest = torch.from_numpy(edges), int(np.diff(edges).max())

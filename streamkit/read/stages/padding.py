@@ -28,6 +28,7 @@ class Padding:
 
     @staticmethod
     def of(pad: Pad, pad_lengths: PadLengths, spec: SampleSpec, transformed: bool) -> Padding:
+        """Check the loader's arguments. If samples are `transformed`, they may name unknown columns."""
         values = pad.values() if isinstance(pad, Mapping) else [pad or 0]
         if not all(isinstance(value, Number) for value in values):
             raise ConfigError(
@@ -51,6 +52,7 @@ class Padding:
         return padding
 
     def fill_at(self, path: Path) -> float | None:
+        """The value to pad with at `path`: its own, or the nearest above it. None for no padding."""
         return next((self.fills[path[:n]] for n in range(len(path), -1, -1) if path[:n] in self.fills), None)
 
     def names(self, path: Path) -> bool:
@@ -61,14 +63,14 @@ class Padding:
         """Each sample's length, or each image's height and width."""
         sizes, name = torch.tensor(shapes), path[-1] if path else "the sample"
         dimensions = sizes.shape[1]
-        if (axis := (self.length_axes or {}).get(path)) is not None:
+        axis = (self.length_axes or {}).get(path)
+        if axis is not None:
             if not -dimensions <= axis < dimensions:
                 raise ConfigError(f"`pad_lengths` asks for axis {axis} of {name!r}, which has {dimensions}.")
             return sizes[:, axis].contiguous()
         measured = [dimensions - 2, dimensions - 1] if is_image and dimensions > 1 else [0]
-        if others := [
-            n for n in range(dimensions) if n not in measured and (sizes[:, n] != sizes[0, n]).any()
-        ]:
+        others = [n for n in range(dimensions) if n not in measured and (sizes[:, n] != sizes[0, n]).any()]
+        if others:
             raise ConfigError(
                 f"{name!r} is padded along axis {others[-1]}, so it is unclear what its length is. Choose "
                 f"the axis to measure, as in pad_lengths={{{name!r}: {others[-1]}}}."
@@ -79,9 +81,11 @@ class Padding:
 def _by_path(
     argument: str, values: Mapping[Any, Any], spec: SampleSpec, transformed: bool
 ) -> dict[Path, Any]:
+    """An argument's values by column name, keyed by where each column lies in a batch."""
     known = spec.paths
     # A transform may add columns of its own.
-    if unknown := [key for key in values if key not in known and not transformed]:
+    unknown = [key for key in values if key not in known]
+    if unknown and not transformed:
         raise ConfigError(
             f"`{argument}` names {unknown[0]!r}, which is not among {', '.join(map(repr, known))}."
         )

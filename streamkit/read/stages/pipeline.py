@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from streamkit.augment import CompiledTransform
-from streamkit.cache.reader import ShardReader
+from streamkit.cache.reader import ShardReader, cells_of
 from streamkit.errors import SampleError, StreamkitError
 from streamkit.mds.kinds import UNKNOWN, Kind
 from streamkit.mds.meaning import Meaning
@@ -28,19 +28,13 @@ from streamkit.read.stages.aligned.buckets import BucketFit
 from streamkit.read.stages.aligned.recipes import UnalignedError
 from streamkit.read.stages.collate import BatchMemory, weigh
 from streamkit.read.stages.decode import decode_sample, with_settled_photos
-from streamkit.read.stages.fetch import (
-    Columns,
-    StoredSample,
-    fetch_whole,
-)
+from streamkit.read.stages.fetch import Columns, StoredSample, fetch_whole
 from streamkit.read.stages.seeding import PrivateSeeder, Seeder
-from streamkit.read.stages.spec import Path, SampleSpec, value_at
-from streamkit.read.stages.transform import Chains, RowOf, SampleTransform, functions_in
+from streamkit.read.stages.spec import Path, SampleSpec, is_within, value_at
+from streamkit.read.stages.transform import BatchRow, Chains, SampleTransform, functions_in
 
 _ABOUT_CHANNELS = re.compile("broadcast|must match the size|channels")
 _MOST_STAND_INS = 100
-
-Fetch = Callable[[], Iterable[StoredSample]]
 
 
 class BatchChunk(NamedTuple):
@@ -74,6 +68,7 @@ class ChunkResult:
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
     def keep_ragged(self, paths: set[Path] | None) -> None:
+        """Narrow `ragged` to the paths that are also among these."""
         if paths is not None:
             self.ragged = paths if self.ragged is None else self.ragged & paths
 
@@ -139,15 +134,12 @@ class SampleProcessor:
         return self._snapshot
 
     def served_meaning(self, through_a_function: bool = False) -> Meaning:
-        """Of the columns that are read, less the boxes' formats and the labels that a function may change."""
+        """The kinds of the columns that are read, less the boxes and labels that a function may change."""
         kinds = dict[str, Kind]()
         for spec, transform in zip(self.specs, self.transforms, strict=True):
             free = [()] if through_a_function or self.custom else transform.free
             for path, column in spec.fields:
-                kind, is_seen = (
-                    spec.kinds.get(path, UNKNOWN),
-                    any(path[: len(outer)] == outer for outer in free),
-                )
+                kind, is_seen = spec.kinds.get(path, UNKNOWN), is_within(path, free)
                 if kind != UNKNOWN and not (is_seen and (kind.is_numbered or kind.name == "boxes")):
                     kinds[column.name] = kind
         return Meaning(kinds, self.specs[-1].meaning.classes)
@@ -158,9 +150,8 @@ class SampleProcessor:
 
     def get(self, number: int, variant: int = 0) -> Any:
         """One sample, on the caller's own random numbers."""
-        (shard,), _ = self.shards.locate(np.array([number]))
         stored = StoredSample(
-            number, self.shards.streams[shard], *self.shards.read_by_number(number, variant)
+            number, self.shards.stream_of(number), *self.shards.read_by_number(number, variant)
         )
         seeder = self.seeder
         if not self.transforms[stored.stream].shares_draws:
@@ -174,10 +165,10 @@ class SampleProcessor:
         self,
         chunk: BatchChunk,
         memory: BatchMemory | None = None,
-        fetch: Fetch | None = None,
+        fetch: Callable[[], Iterable[StoredSample]] | None = None,
         again: bool = False,
     ) -> ChunkResult:
-        """Each sample under its own seed. Unless `fetch` reads them by column, they are read whole."""
+        """Make a chunk's samples, each under its own seed. They are read whole, unless by `fetch`."""
         result, seeded = ChunkResult(), self.runs_user_code
         fetch = fetch or partial(fetch_whole, self.shards, chunk.samples, chunk.variants)
         items: Iterable[Any] = chunk.samples.tolist() if self.custom else fetch()
@@ -188,13 +179,13 @@ class SampleProcessor:
                 result.stopwatch.lap("fetch")
                 if seeded:
                     seeder.seed(int(chunk.seeds[place]))
-                row_of = RowOf(memory, chunk.start + place) if memory else None
+                batch_row = BatchRow(memory, chunk.start + place) if memory else None
                 variant = 0 if chunk.variants is None else int(chunk.variants[place])
                 try:
                     sample = (
                         self._custom(item)
                         if self.custom
-                        else self._make(item, variant, result, seeder, row_of)
+                        else self._make(item, variant, result, seeder, batch_row)
                     )
                     result.samples.append(sample)
                 except SampleError as error:
@@ -225,13 +216,19 @@ class SampleProcessor:
         )
 
     def _make(
-        self, stored: StoredSample, variant: int, result: ChunkResult, seeder: Seeder, row_of: RowOf | None
+        self,
+        stored: StoredSample,
+        variant: int,
+        result: ChunkResult,
+        seeder: Seeder,
+        batch_row: BatchRow | None,
     ) -> Any:
+        """Decode and transform one sample, and note in `result` which of its fields stay ragged."""
         # A transform may ask Pillow for less than the whole image.
         sample = self._decode(stored, lazily=self.runs_user_code or bool(self.fit))
         ragged = [(final, value_at(sample, path)) for path, final in self.specs[stored.stream].ragged]
         result.stopwatch.lap("decode")
-        sample = self._transform(stored, sample, seeder, row_of, variant)
+        sample = self._transform(stored, sample, seeder, batch_row, variant)
         if result.ragged is None or result.ragged:
             per_box = self.transforms[stored.stream].per_box  # whose lengths may differ in the next batch
             per_box = per_box | self.fit.per_box if self.fit else per_box
@@ -240,7 +237,8 @@ class SampleProcessor:
 
     def _decode(self, stored: StoredSample, lazily: bool = True) -> Any:
         try:
-            if (spec := self.specs[stored.stream]).unsettled:
+            spec = self.specs[stored.stream]
+            if spec.unsettled:
                 stored = with_settled_photos(spec, stored, partial(self._whole, stored))
             return decode_sample(spec, stored, lazily)
         except Exception as error:
@@ -252,14 +250,19 @@ class SampleProcessor:
         return next(fetch_whole(self.shards, np.array([stored.number])))
 
     def _transform(
-        self, stored: StoredSample, sample: Any, seeder: Seeder, row_of: RowOf | None = None, variant: int = 0
+        self,
+        stored: StoredSample,
+        sample: Any,
+        seeder: Seeder,
+        batch_row: BatchRow | None = None,
+        variant: int = 0,
     ) -> Any:
         spec, transform = self.specs[stored.stream], self.transforms[stored.stream]
         images = [value_at(sample, path) for path in spec.lazy_images] if transform.paths else []
         try:
             if self.fit:
                 sample = self.fit(sample, stored.stream, variant, seeder)
-            sample = transform(sample, seeder, row_of)
+            sample = transform(sample, seeder, batch_row)
             for image in images:
                 check_paged(image)
             return spec.finish(sample)
@@ -270,11 +273,12 @@ class SampleProcessor:
             raise self._failure(stored.number, "transformed", error, stored.data, hint) from error
 
     def _mode_hint(self, stored: StoredSample) -> str:
-        """Most sets of photos have a few grey ones, on which a recipe for RGB fails with an obscure error."""
-        sample, spec = (
-            self._decode(stored),
-            self.specs[stored.stream],
-        )  # the transform may have changed its own
+        """Advice for a sample whose image is not RGB, or nothing.
+
+        Most sets of photos have a few grey ones, on which a recipe for RGB fails with an obscure error.
+        """
+        sample = self._decode(stored)  # again, since the transform may have changed the first
+        spec = self.specs[stored.stream]
         images = [value_at(sample, path) for path in spec.lazy_images]
         modes = [image.mode for image in images if isinstance(image, Image.Image)]
         if not modes or "RGB" in modes:  # the others are then masks
@@ -293,12 +297,12 @@ class SampleProcessor:
     def _failure(
         self, number: int, stage: str, error: Exception, data: Any = None, hint: str = ""
     ) -> SampleError:
-        (shard,), _ = self.shards.locate(np.array([number]))
-        decoder, key = self.specs[self.shards.streams[shard]].decoder, ""
+        """The error that names a sample, by its number, key and place, and the stage that it failed in."""
+        decoder, key = self.specs[self.shards.stream_of(number)].decoder, ""
         with suppress(Exception):  # it has no key, or is too broken to tell
             data = data if isinstance(data, bytes) else self.shards.read_by_number(number).data
-            parts = decoder.split(data) if isinstance(data, bytes) else data
-            key = f"key {decoder.codecs['key'].decode(parts['key'])!r}, "
+            cells = cells_of(decoder, data)
+            key = f"key {decoder.codecs['key'].decode(cells['key'])!r}, "
         cause = f"{type(error).__name__}: {error}".rstrip(".")
         remedy = "" if self.skip else " Mend the sample or the code, or pass on_error='skip'."
         return SampleError(
@@ -307,6 +311,7 @@ class SampleProcessor:
 
 
 def _holds(sample: Any, path: Path, value: Any) -> bool:
+    """Whether a transformed sample still has this very value at `path`."""
     try:
         for key in path:
             if not isinstance(sample, Mapping | tuple | list):

@@ -41,6 +41,7 @@ def _torch(generator: Any) -> RandomSource:
 
 
 def _as_source(value: Any, devices: Collection[str]) -> RandomSource | None:
+    """`value` as a source, if it is a generator that can be seeded."""
     kind = type(value)  # not `isinstance`, which would wake a lazy proxy
     if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
         return _python(value)
@@ -83,7 +84,10 @@ class Seeder:
 
     @cached_property
     def _shared(self) -> list[RandomSource]:
-        """Found on first use, so that a reader with no transform never imports `np.random`."""
+        """The global generators.
+
+        Found on first use, so that a reader with no transform never imports `np.random`.
+        """
         # Not `torch.manual_seed`, which would reseed the GPUs too.
         everywhere = [_python(random), _legacy_numpy(np.random), _torch(torch.default_generator)]
         return everywhere + _device_sources(self._device)
@@ -92,7 +96,7 @@ class Seeder:
         return Seeder, self._functions
 
     def search_again(self) -> None:
-        """Around each of the next calls: one may make its generator, and the user may have replaced any."""
+        """Search around each of the next calls: one may make a generator, and the user may replace any."""
         self._searches_left = 4 if any(function is not None for function in self._functions) else 0
 
     def search(self, if_any_is_kept: bool = False) -> None:
@@ -100,7 +104,8 @@ class Seeder:
         if self._searches_left or (if_any_is_kept and self._own):
             self._searches_left = max(self._searches_left - 1, 0)
             found = reachable(self._functions, avoid=_global_generators())
-            own = [(value, source) for value in found if (source := _as_source(value, self._devices))]
+            candidates = ((value, _as_source(value, self._devices)) for value in found)
+            own = [(value, source) for value, source in candidates if source]
             self.finds += any(id(value) not in self._known for value, _ in own)
             self._known = {id(value): value for value, _ in own}
             self._own = [source for _, source in own]

@@ -1,7 +1,7 @@
 """What a stream's samples look like to the user, and how to reach a field within one."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from streamkit.errors import ConfigError
@@ -74,11 +74,11 @@ class SampleSpec:
             if field.type and field.type.encoding in ("jpeg", "png", "pil")
         }
         #: Where the decoded sample has image files that Pillow has opened but not yet read.
-        self.lazy_images = [
-            path
-            for path, field in self.fields
-            if isinstance(codec := self.decoder.codecs.get(field.name), FileCodec) and codec.form == "pil"
-        ]
+        self.lazy_images = [path for path, field in self.fields if self._is_lazy_image(field)]
+
+    def _is_lazy_image(self, field: Field) -> bool:
+        codec = self.decoder.codecs.get(field.name)
+        return isinstance(codec, FileCodec) and codec.form == "pil"
 
     def of(self, layer: Layer) -> "SampleSpec":
         """What fetching needs to know of the columns in one layer's files."""
@@ -113,16 +113,20 @@ class SampleSpec:
         """A finished sample, or batch, with None for each column."""
         return self.finish(self.build({}))
 
-    def build(self, parts: Mapping[str, Buffer], nulls: Sequence[str] = ()) -> Any:
+    def build(self, cells: Mapping[str, Buffer], nulls: Sequence[str] = ()) -> Any:
         """A sample, from its columns' bytes."""
-        sample = self.decoder.build(parts, nulls)
+        sample = self.decoder.build(cells, nulls)
         for path in self.renumbered:
-            if (value := value_at(sample, path)) is not None:
+            value = value_at(sample, path)
+            if value is not None:
                 sample = with_value(sample, path, renumbered(value, self.renumbering))
         return sample | self.constants if self.constants else sample
 
     def finish(self, sample: Any) -> Any:
-        """`as_tuple` comes last, so that a transform still sees the columns by name."""
+        """The sample as the user gets it: a tuple, under `as_tuple`.
+
+        `as_tuple` comes last, so that a transform still sees the columns by name.
+        """
         if not self._as_tuple or isinstance(sample, tuple):
             return sample
         if not self._keys:
@@ -134,13 +138,28 @@ class SampleSpec:
 
 
 def _fields(field: Field, path: Path = ()) -> list[tuple[Path, Field]]:
+    """A field and all the fields below it, with their paths."""
     found = [(path, field)]
     for place, (key, child) in enumerate(field.children):
         found += _fields(child, (*path, key if field.container == "dict" else place))
     return found
 
 
+def is_within(path: Path, outer: Iterable[Path]) -> bool:
+    """Whether `path` is one of the `outer` paths, or lies below one."""
+    return any(path[: len(one)] == one for one in outer)
+
+
+def value_or_none(sample: Any, path: Path) -> Any:
+    """`value_at`, or None where a function has given the sample another form."""
+    try:
+        return value_at(sample, path)
+    except (LookupError, TypeError):
+        return None
+
+
 def value_at(sample: Any, path: Path) -> Any:
+    """The field at `path`, which is None if anything above it is."""
     for key in path:
         if sample is None:
             break

@@ -13,7 +13,7 @@ from streamkit.augment import CompiledTransform, can_fuse, compile_transform
 from streamkit.augment.generators import GLOBAL_GENERATORS
 from streamkit.errors import ConfigError
 from streamkit.read.stages.aligned.recipes import has_own_code
-from streamkit.read.stages.aligned.step import aligned, check_repeatable
+from streamkit.read.stages.aligned.step import aligned_step, check_repeatable
 from streamkit.read.stages.collate import BatchMemory
 from streamkit.read.stages.seeding import Seeder
 from streamkit.read.stages.spec import Path, SampleSpec, value_at, with_value
@@ -26,7 +26,7 @@ Chains = Sequence[Sequence[Transform | None]]
 _SAMPLES_CHECKED = 16
 
 
-class RowOf(NamedTuple):
+class BatchRow(NamedTuple):
     """A sample's place in the memory of its batch."""
 
     memory: BatchMemory
@@ -37,7 +37,7 @@ class RowOf(NamedTuple):
 class _Output:
     """Gives a fused transform the sample's row of a column."""
 
-    place: RowOf
+    place: BatchRow
     path: Path
     takes_unscaled: bool
 
@@ -47,12 +47,12 @@ class _Output:
 
 
 def functions_in(*transforms: Transform | None) -> list[Function]:
-    """Each function once."""
+    """Each function in these transforms, once."""
     given = chain.from_iterable(t.values() if isinstance(t, Mapping) else [t] for t in transforms)
     return list({id(function): function for function in given if function is not None}.values())
 
 
-def fused(transform: Transform | None) -> Transform | None:
+def compile_recipes(transform: Transform | None) -> Transform | None:
     """The same transform, with each torchvision recipe in it compiled when it is first used."""
     compiled = {id(f): compile_transform(f, warm_up=False) for f in functions_in(transform) if can_fuse(f)}
     if isinstance(transform, Mapping):
@@ -68,7 +68,7 @@ class SampleTransform:
 
     def __init__(self, transforms: Sequence[Transform | None], spec: SampleSpec) -> None:
         steps = [step for transform in transforms for step in _steps_of(transform, spec)]
-        self._steps = [(paths, function, aligned(paths, function, spec)) for paths, function in steps]
+        self._steps = [(paths, function, aligned_step(paths, function, spec)) for paths, function in steps]
         together = [joint for _, _, joint in self._steps if joint]
         self.paths = [path for paths, _ in steps for path in paths]
         #: Columns that are not given to a function, but lose their rows with the boxes.
@@ -86,7 +86,7 @@ class SampleTransform:
         self._unshared = len({field.name for _, field in spec.fields}) == len(spec.fields)
         self.shares_draws = len(self.paths) > len(self._steps)
 
-    def __call__(self, sample: Any, seeder: Seeder, row_of: RowOf | None = None) -> Any:
+    def __call__(self, sample: Any, seeder: Seeder, batch_row: BatchRow | None = None) -> Any:
         left = len(self.paths)
         self._checks_left -= 1
         for paths, function, joint in self._steps:
@@ -102,16 +102,16 @@ class SampleTransform:
                 left -= 1
                 if restore and number:
                     restore()
-                if (value := value_at(sample, path)) is None and path:
+                value = value_at(sample, path)
+                if value is None and path:
                     continue
                 if isinstance(function, CompiledTransform):
                     # Only a column's last step may write into the batch.
                     last = not left or path not in self.paths[-left:]
-                    out = (
-                        _Output(row_of, path, row_of.memory.is_sent and not left and bool(self.unscaled_at))
-                        if row_of and last
-                        else None
-                    )
+                    out = None
+                    if batch_row and last:
+                        takes_unscaled = batch_row.memory.is_sent and not left and bool(self.unscaled_at)
+                        out = _Output(batch_row, path, takes_unscaled)
                     rng = seeder.private
                     value = (
                         function.apply(value, rng, out, self._unshared) if rng else function(value, out=out)
@@ -123,6 +123,7 @@ class SampleTransform:
 
 
 def _steps_of(transform: Transform | None, spec: SampleSpec) -> Iterator[tuple[list[Path], Function]]:
+    """Each function of a transform, with the paths that it is applied at."""
     if isinstance(transform, Mapping):
         for key, function in transform.items():
             paths = [_path_of(name, spec) for name in (key if isinstance(key, tuple) else (key,))]

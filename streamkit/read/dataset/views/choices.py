@@ -13,10 +13,10 @@ from streamkit.read.dataset.description import Description
 from streamkit.read.dataset.views.columns import (
     ColumnLike,
     codes_of,
-    evaluated,
+    column_label,
+    evaluate_expression,
     is_expression,
     results_of,
-    shown,
     values_of,
     within_streams,
 )
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 
 def subset(view: Description, indices: Any) -> Description:
+    """The view with only these rows, given as numbers or as a mask."""
     chosen = np.asarray(indices if hasattr(indices, "__getitem__") else list(indices))
     if chosen.dtype == bool and chosen.shape == (view.size,):
         chosen = np.flatnonzero(chosen)
@@ -41,9 +42,10 @@ def subset(view: Description, indices: Any) -> Description:
 
 
 def filtered(view: Description, condition: Any) -> Description:
-    call = f"filter({shown(condition)})"
+    """The view with only the rows that meet `condition`."""
+    call = f"filter({column_label(condition)})"
     if is_expression(condition):
-        values = evaluated(view, condition, "filter")
+        values = evaluate_expression(view, condition, "filter")
         if values.type != "bool":
             raise ConfigError(f"{call} needs true or false, but gets {values.type}. Compare it.")
         kept = values.fill_null(False).to_numpy()
@@ -70,7 +72,7 @@ def _truth(result: Any) -> bool:
 
 
 def _weights_so_far(view: Description) -> SampleWeights:
-    """By row. A sample that has no weight yet weighs 1."""
+    """Each row's weight in the view as it is. A sample that has no weight yet weighs 1."""
     by_stream = [stream.sample_weights or SampleWeights(np.ones(stream.part.size)) for stream in view.streams]
     values, classes = zip(*by_stream, strict=True)
     has_classes = all(own is not None for own in classes)
@@ -79,6 +81,7 @@ def _weights_so_far(view: Description) -> SampleWeights:
 
 
 def balanced(view: Description, column: ColumnLike, epoch_size: int | str | None) -> Description:
+    """The view with weights that give each class in `column` an equal share."""
     classes = codes_of(values_of(view, column, "balanced"))
     if view.has_stream_weights:  # the streams' shares are settled, so each is balanced by itself
         classes = within_streams(view, classes)
@@ -89,25 +92,28 @@ def balanced(view: Description, column: ColumnLike, epoch_size: int | str | None
         weights = SampleWeights(before / np.where(totals, totals, 1)[classes], classes)
     else:
         weights = SampleWeights((1 / counts_of(classes).clip(1))[classes], classes)
-    return view.reweighted(weights, epoch_size, f"balanced({shown(column)})")
+    return view.reweighted(weights, epoch_size, f"balanced({column_label(column)})")
 
 
 def weighted(view: Description, column: ColumnLike, epoch_size: int | str | None) -> Description:
+    """The view with its weights multiplied by `column`."""
     values = _as_weights(values_of(view, column, "weighted"))
     before = _weights_so_far(view)
     values *= before.values
     weights = before._replace(values=values)
-    return view.reweighted(weights, epoch_size, f"weighted({shown(column)})")
+    return view.reweighted(weights, epoch_size, f"weighted({column_label(column)})")
 
 
 def _as_weights(column: pa.ChunkedArray) -> Floats:
+    """A column's numbers, checked and scaled so that the largest is 1."""
     from pyarrow import types
 
     kinds = types.is_integer, types.is_floating, types.is_boolean, types.is_decimal
     if not any(is_kind(column.type) for is_kind in kinds):
         raise ConfigError(f"Weights must be numbers, not {column.type}. For classes, use `balanced`.")
     values: Floats = column.to_numpy().astype(np.float64)
-    if len(bad := np.flatnonzero((values < 0) | np.isinf(values))):
+    bad = np.flatnonzero((values < 0) | np.isinf(values))
+    if len(bad):
         raise ConfigError(
             f"{len(bad):,} weight(s) are negative or infinite, such as {values[bad[0]]} for sample {bad[0]}. "
             "Give finite numbers, 0 or more."

@@ -27,7 +27,10 @@ def is_expression(given: Any) -> bool:
     return isinstance(given, pc.Expression)
 
 
-def evaluated(view: Description, expression: pa.compute.Expression, argument: str) -> pa.ChunkedArray:
+def evaluate_expression(
+    view: Description, expression: pa.compute.Expression, argument: str
+) -> pa.ChunkedArray:
+    """A pyarrow expression's value for each row. `argument` names it in errors."""
     import pyarrow as pa
     import pyarrow.dataset
 
@@ -88,13 +91,14 @@ class _Row(dict[str, Any]):
 def values_of(
     view: Description, given: ColumnLike, argument: str, may_be_missing: bool = False
 ) -> pa.ChunkedArray:
+    """One value for each of the view's rows, from any form of `ColumnLike`. `argument` names it in errors."""
     import pyarrow as pa
 
     wanted = f"`{argument}` needs a column, or one number or text for each of the {view.size:,} samples"
     if isinstance(given, str):
         given = catalog_of(view, [given])[given]
     elif is_expression(given):
-        given = evaluated(view, given, argument)
+        given = evaluate_expression(view, given, argument)
     elif callable(given):
         results = list(results_of(view, given, argument))
         given = results if view.listing is None else [results[place] for place in view.listing]
@@ -110,7 +114,10 @@ def values_of(
         values = values.cast(values.type.value_type)
     if len(values) != view.size or pa.types.is_nested(values.type):
         raise ConfigError(f"{wanted}, but was given {len(values):,} of type {values.type}.")
-    if not may_be_missing and len(missing := np.flatnonzero(values.is_null(nan_is_null=True).to_numpy())):
+    if may_be_missing:
+        return values
+    missing = np.flatnonzero(values.is_null(nan_is_null=True).to_numpy())
+    if len(missing):
         raise ConfigError(
             f"`{argument}` needs a value for every sample, but {len(missing):,} are None or NaN, such as "
             f"sample {missing[0]}'s. Give them one, or leave them out with `filter`."
@@ -129,7 +136,8 @@ def coded(values: pa.ChunkedArray) -> tuple[Codes, pa.Array]:
     return np.concatenate([chunk.indices.to_numpy() for chunk in chunks]), chunks[-1].dictionary
 
 
-def shown(column: ColumnLike) -> str:
+def column_label(column: ColumnLike) -> str:
+    """How messages and states name a column."""
     if is_expression(column):
         return f"{' '.join(str(column).split()):.200}"
     if callable(column):

@@ -24,7 +24,7 @@ class Unknowable(BaseException):
 
 
 class Former:
-    """Those samples of one stream that the view would have, had they never changed."""
+    """The corrected and deleted samples of one stream that the view would have, had they never changed."""
 
     def __init__(self, view: Description, stream: int) -> None:
         self._view, self._stream = view, stream
@@ -40,7 +40,7 @@ class Former:
         return rows._replace(table=as_served(self._view, self._stream, rows.table, columns))
 
     def hashes(self, given: ColumnLike, call: str, skip_nulls: bool = False) -> Hashes:
-        """Of their values, with 0 for None."""
+        """A hash of each sample's value in a column as it arrived, with 0 for None. `call` is for errors."""
         from streamkit.catalog.keys import hash_values
 
         if not isinstance(given, str):
@@ -51,7 +51,7 @@ class Former:
         return hash_values(table[given]) | erased.get(given, np.uint64(0))
 
     def values(self, given: ColumnLike, call: str, skip_nulls: bool = False) -> pa.Array | pa.ChunkedArray:
-        """Of an expression or a function."""
+        """What an expression or a function gives for each sample as it arrived."""
         import pyarrow as pa
         import pyarrow.dataset
 
@@ -103,7 +103,8 @@ def former_members(view: Description, condition: Any, call: str) -> list[Ints | 
     found: list[Ints | str | None] = []
     for number, stream in enumerate(view.streams):
         try:
-            if former := stream.origin.index.ledger and Former(view, number):
+            if stream.origin.index.ledger:
+                former = Former(view, number)
                 values = former.values(condition if is_expression(condition) else is_met, call)
                 found.append(former.arrivals[np.array(values.to_pylist(), bool)])
             else:

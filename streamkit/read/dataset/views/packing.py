@@ -17,7 +17,9 @@ _LONGEST_ROW = 1 << 24
 
 
 def packed(view: Description, column: str, length: int, cut: bool) -> Description:
-    if (length := whole_number(length, "length", 1)) > _LONGEST_ROW:
+    """The view whose samples are rows of `length` tokens, made of the documents of `view`."""
+    length = whole_number(length, "length", 1)
+    if length > _LONGEST_ROW:
         raise ConfigError(f"length={length:,} is over the {_LONGEST_ROW:,} tokens that a row may have.")
     if view.processor.runs_user_code or any(stream.sample_weights for stream in view.streams):
         raise ConfigError(
@@ -41,6 +43,7 @@ def packed(view: Description, column: str, length: int, cut: bool) -> Descriptio
 def _packing(
     view: Description, number: int, known: Sequence[str], column: str, length: int, cut: bool
 ) -> Packing:
+    """How stream `number` is packed. `known` are the columns of its catalog."""
     stream, spec = view.streams[number], view.processor.specs[number]
     index = stream.origin.index
     shapes = index.joined.shapes or {}
@@ -79,13 +82,16 @@ def _holds_floats(index: Index, name: str) -> bool:
 
 
 def _check(stream: OpenStream, column: str, numbers: np.ndarray, lengths: dict[str, np.ndarray]) -> None:
-    if (is_empty := lengths[column] <= 0).any():
+    """Refuse an empty document, or one whose other columns are not as long as its tokens."""
+    is_empty = lengths[column] <= 0
+    if is_empty.any():
         raise ConfigError(
             f"Sample {numbers[is_empty][0]} of {stream.origin.url} has no tokens in {column!r}. Leave such "
             f"samples out, as in filter(pyarrow.compute.field('{column}_length') > 0)."
         )
     for name, own in lengths.items():
-        if (differs := own != lengths[column]).any():
+        differs = own != lengths[column]
+        if differs.any():
             raise ConfigError(
                 f"Sample {numbers[differs][0]} of {stream.origin.url} has {lengths[column][differs][0]:,} "
                 f"token(s) in {column!r} but {max(own[differs][0], 0):,} in {name!r}, so they cannot be "

@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 
 from streamkit.errors import ConfigError
-from streamkit.order.arrivals import Arrivals, Line, firsts_of, joined, split_over_time
+from streamkit.order.arrivals import Arrivals, SplitColumns, firsts_of, merge_groups_by_key, split_over_time
 from streamkit.order.hashing import Hashes, Ints
 from streamkit.order.mixing import apportion
 from streamkit.order.splitting import split
 from streamkit.order.strata import Codes, narrowest
 from streamkit.read.dataset.catalog import catalog_columns, rows_by_shard
 from streamkit.read.dataset.description import Description
-from streamkit.read.dataset.views.columns import ColumnLike, coded, shown, values_of, within_streams
+from streamkit.read.dataset.views.columns import ColumnLike, coded, column_label, values_of, within_streams
 from streamkit.read.dataset.views.former import Former, Unknowable
 from streamkit.units import whole_number
 
@@ -33,15 +33,16 @@ def split_parts(
     group: ColumnLike | None,
     by_key: bool,
 ) -> list[Description]:
+    """The views that `StreamingDataset.random_split` returns."""
     view.refuse_if_packed()
     lengths, seed = _as_lengths(lengths), whole_number(seed, "seed")
     named = {name: given for name, given in (("stratify", stratify), ("group", group)) if given is not None}
-    options = "".join(f", {name}={shown(given)}" for name, given in named.items())
+    options = "".join(f", {name}={column_label(given)}" for name, given in named.items())
     call = f"random_split({lengths!r:.100}, seed={seed}{options})"
     try:
         formers = {n: Former(view, n) for n, stream in enumerate(view.streams) if stream.origin.index.ledger}
         classes = _codes(view, formers, stratify, "stratify")
-        line = Line(
+        line = SplitColumns(
             np.zeros(view.size + _count(formers), np.uint8) if classes is None else classes,
             _codes(view, formers, group, "group"),
             _key_codes(view, formers, by_key),
@@ -56,15 +57,10 @@ def split_parts(
     if formers or any(len({v.arrived for v in s.origin.index.history}) > 1 for s in view.streams):
         parts, former_parts = _split_over_time(view, formers, line, lengths, seed)
     else:
-        parts, former_parts = (
-            _split(line._replace(classes=within_streams(view, line.classes)), lengths, seed),
-            {},
-        )
+        parts = _split(line._replace(classes=within_streams(view, line.classes)), lengths, seed)
+        former_parts = {}
     del line, classes
-    if 0 in (sizes := [int(np.count_nonzero(parts == part)) for part in range(len(lengths))]):
-        raise ConfigError(
-            f"A fraction of {lengths[sizes.index(0)]} of {view.size:,} sample(s) is an empty part. Raise it."
-        )
+    _refuse_empty_part([int(np.count_nonzero(parts == part)) for part in range(len(lengths))], lengths)
     # An epoch of the whole's size would repeat a small part many times over.
     view = replace(
         view.with_epoch_size(None), whole_epoch_size=view.options.epoch_size or view.whole_epoch_size
@@ -80,6 +76,13 @@ def split_parts(
         )
         for part in range(len(lengths))
     ]
+
+
+def _refuse_empty_part(sizes: list[int], lengths: Sequence[float]) -> None:
+    if 0 in sizes:
+        raise ConfigError(
+            f"A fraction of {lengths[sizes.index(0)]} of {sum(sizes):,} sample(s) is an empty part. Raise it."
+        )
 
 
 def _as_lengths(lengths: Any) -> list[float]:
@@ -99,7 +102,7 @@ def _count(formers: dict[int, Former]) -> int:
 def _codes(
     view: Description, formers: dict[int, Former], given: ColumnLike | None, argument: str
 ) -> Codes | None:
-    """For the view's rows, and then for its former samples."""
+    """A code for each value of `stratify` or `group`: for the view's rows, then for its former samples."""
     if given is None:
         return None
     is_group = argument == "group"
@@ -108,7 +111,7 @@ def _codes(
         return codes if is_group else narrowest(codes)
     from streamkit.catalog.keys import hash_values
 
-    call = f"{argument}={shown(given)}"
+    call = f"{argument}={column_label(given)}"
     hashes = np.concatenate(
         [hash_values(values), *(one.hashes(given, call, is_group) for one in formers.values())]
     )
@@ -119,20 +122,26 @@ def _codes(
 
 
 def _key_codes(view: Description, formers: dict[int, Former], by_key: bool) -> Codes | None:
-    """The same for keys, each within its stream; or None if all differ. A sample without one is its own."""
+    """Codes for the keys, each within its stream; or None if all differ. A missing key is unique."""
     live, former = [], []
     for number, stream in enumerate(view.streams):
         keys = _stored_keys(view, number) if by_key else None
-        if stream.chosen is None and len(view.streams) == 1 and not formers and not _may_repeat(keys):
-            return None
-        stored = np.arange(stream.part.size) if stream.chosen is None else stream.chosen
+        if (
+            stream.chosen is None
+            and len(view.streams) == 1
+            and not formers
+            and (keys is None or not len(_repeated(keys)))
+        ):
+            return None  # the usual case, which needs little memory
+        stored = stream.numbers
         arrivals = formers[number].ledger.arrivals(stored) if number in formers else stored
         live.append(_or_own(None if keys is None else keys[stored], arrivals, number))
-        if one := formers.get(number):
+        if number in formers:
+            one = formers[number]
             former.append(_or_own(None if keys is None else one.hashes("key", ""), one.arrivals, number))
     hashes = np.concatenate([*live, *former])
-    ordered = np.sort(hashes)
-    if not len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
+    repeated = _repeated(hashes)
+    if not len(repeated):
         return None
     # Keys seldom repeat, so only those that do are looked up. Each gets the place where it first came.
     codes, repeated = np.arange(len(hashes)), np.unique(repeated)
@@ -142,15 +151,15 @@ def _key_codes(view: Description, formers: dict[int, Former], by_key: bool) -> C
     return np.concatenate([view.listed(codes[: view.size]), codes[view.size :]])
 
 
-def _may_repeat(keys: Hashes | None) -> bool:
-    """A quick look, which needs little memory."""
-    if keys is None:
-        return False
-    ordered = np.sort(keys)
-    return bool((ordered[1:] == ordered[:-1]).any())
+def _repeated(hashes: Hashes) -> Hashes:
+    """Every hash that has come before, sorted."""
+    ordered = np.sort(hashes)
+    repeated: Hashes = ordered[1:][ordered[1:] == ordered[:-1]]
+    return repeated
 
 
 def _stored_keys(view: Description, stream: int) -> Hashes | None:
+    """A hash of each stored sample's key, or None if the catalog has no keys."""
     if "key" not in view.streams[stream].origin.stored_names:
         return None
     from streamkit.catalog.keys import hash_values
@@ -162,13 +171,14 @@ def _stored_keys(view: Description, stream: int) -> Hashes | None:
 
 
 def _or_own(keys: Hashes | None, arrivals: Ints, stream: int) -> Hashes:
+    """The keys' hashes, made distinct by stream. A sample with no key gets its arrival number."""
     own = arrivals.astype(np.uint64)
     hashes: Hashes = (own if keys is None else np.where(keys, keys, own)) + np.uint64(stream << 48)
     return hashes
 
 
-def _split(line: Line, lengths: Sequence[float], seed: int, is_all: bool = True) -> Codes:
-    """The samples that a dataset began with. `is_all` says that it has had no others."""
+def _split(line: SplitColumns, lengths: Sequence[float], seed: int, is_all: bool = True) -> Codes:
+    """The part of each sample that a dataset began with. `is_all` says that it has had no others."""
     size, is_counted = len(line.classes), all(isinstance(n, int) for n in lengths)
     if not (is_counted and sum(lengths) == size) and not math.isclose(sum(lengths), 1, rel_tol=1e-6):
         counts = (
@@ -184,15 +194,13 @@ def _split(line: Line, lengths: Sequence[float], seed: int, is_all: bool = True)
             f"whole counts that add up to {counts}"
         )
     sizes, groups = apportion(size, lengths), line.groups
-    if is_all and 0 in sizes:
-        raise ConfigError(
-            f"A fraction of {lengths[sizes.index(0)]} of {size:,} sample(s) is an empty part. Raise it."
-        )
+    if is_all:
+        _refuse_empty_part(sizes, lengths)
     if not size:
         return np.zeros(0, np.uint8)
     if line.keys is not None and np.bincount(line.keys).max() > 1:
         keys = (np.cumsum(np.bincount(line.keys) > 0) - 1)[line.keys]
-        groups = keys if groups is None else joined(groups, keys)
+        groups = keys if groups is None else merge_groups_by_key(groups, keys)
         if line.groups is not None and np.bincount(groups).max() > max(
             *sizes, np.bincount(line.groups).max()
         ):
@@ -209,13 +217,11 @@ def _split(line: Line, lengths: Sequence[float], seed: int, is_all: bool = True)
 
 
 def _split_over_time(
-    view: Description, formers: dict[int, Former], everyone: Line, lengths: Sequence[float], seed: int
+    view: Description, formers: dict[int, Former], everyone: SplitColumns, lengths: Sequence[float], seed: int
 ) -> tuple[Codes, dict[int, Codes]]:
     """The parts of the view's rows, and by stream those of its former samples."""
-    arrivals, split_first = (
-        _arrivals(view, formers),
-        partial(_split, lengths=lengths, seed=seed, is_all=False),
-    )
+    arrivals = _arrivals(view, formers)
+    split_first = partial(_split, lengths=lengths, seed=seed, is_all=False)
     parts = split_over_time(
         everyone, arrivals, lengths, seed, split_first, bool(_count(formers)), len(view.streams)
     )
@@ -225,12 +231,13 @@ def _split_over_time(
 
 
 def _arrivals(view: Description, formers: dict[int, Former]) -> Arrivals:
-    """For the view's rows, and then for its former samples."""
+    """When each sample came: the view's rows, and then its former samples."""
     live, former = [], []
     for number, stream in enumerate(view.streams):
-        stored = np.arange(stream.part.size) if stream.chosen is None else stream.chosen
+        stored = stream.numbers
         ends = np.unique([version.arrived for version in stream.origin.index.history])
-        if one := formers.get(number):
+        if number in formers:
+            one = formers[number]
             numbers = one.ledger.arrivals(stored)
             live.append(Arrivals.of(number, numbers, ends, ~np.isin(numbers, one.ledger.touched)))
             former.append(Arrivals.of(number, one.arrivals, ends))

@@ -6,7 +6,7 @@ from typing import Any
 from streamkit.errors import ConfigError
 from streamkit.mds.annotated import size_of
 from streamkit.order.hashing import Ints
-from streamkit.read.stages.aligned.step import aligned
+from streamkit.read.stages.aligned.step import aligned_step
 from streamkit.read.stages.seeding import Seeder
 from streamkit.read.stages.spec import Path, SampleSpec, value_at, with_value
 
@@ -35,7 +35,9 @@ class BucketFit:
             ]
             for spec in specs
         ]
-        steps = [aligned(paths, v2.Identity(), spec) for paths, spec in zip(self._drawn, specs, strict=True)]
+        steps = [
+            aligned_step(paths, v2.Identity(), spec) for paths, spec in zip(self._drawn, specs, strict=True)
+        ]
         per_box = [
             (path, spec) for step, spec in zip(steps, specs, strict=True) if step for path in step.per_box
         ]
@@ -48,7 +50,8 @@ class BucketFit:
 
         spec, (width, height) = self._specs[stream], self._shapes[bucket]
         photo = spec.paths[self._column]
-        if (size := size_of(value_at(sample, photo))) is None:
+        size = size_of(value_at(sample, photo))
+        if size is None:
             raise ValueError(f"`ByAspect` needs {self._column!r} as a PIL image or a tensor")
         scale = max(width / size[0], height / size[1])
         covering = max(round(size[1] * scale), height), max(round(size[0] * scale), width)
@@ -57,9 +60,10 @@ class BucketFit:
             photo,
             *(path for path in self._drawn[stream] if path != photo and _lies_on(sample, path, spec, size)),
         ]
-        has_boxes = any(spec.kinds[path].name == "boxes" for path in paths[1:])
-        recipe = v2.Compose(steps + [v2.SanitizeBoundingBoxes(labels_getter=None)] * has_boxes)
-        joint = aligned(paths, recipe, spec)
+        if any(spec.kinds[path].name == "boxes" for path in paths[1:]):
+            steps.append(v2.SanitizeBoundingBoxes(labels_getter=None))
+        recipe = v2.Compose(steps)
+        joint = aligned_step(paths, recipe, spec)
         if joint and joint.applies_to(sample):
             return joint(sample, seeder)
         for path in paths:
@@ -70,5 +74,6 @@ class BucketFit:
 
 
 def _lies_on(sample: Any, path: Path, spec: SampleSpec, size: tuple[int, int]) -> bool:
+    """Whether a column must move with a photo of `size`: a mask, boxes, or an image of that size."""
     value = value_at(sample, path)
     return value is not None and (spec.kinds[path].name in ("mask", "boxes") or size_of(value) == size)

@@ -1,7 +1,6 @@
 """A photo that stays in the fused kernels while torchvision moves its masks and boxes with the same draws."""
 
 from collections.abc import Collection
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,13 +10,16 @@ from streamkit.augment import CompiledTransform
 from streamkit.augment.canvas import Canvas
 from streamkit.augment.generators import GLOBAL_GENERATORS
 from streamkit.read.stages.aligned.recipes import V2
-from streamkit.read.stages.deliver import map_leaves
+from streamkit.read.stages.deliver import leaves_of, map_leaves
 from streamkit.read.stages.seeding import Seeder
-from streamkit.read.stages.spec import Path, value_at, with_value
+from streamkit.read.stages.spec import Path, value_or_none, with_value
 
 
 class FusedPhoto:
-    """For one sample. Until `finished_in`, the sample still holds the photo as it was before the kernels."""
+    """One sample's photo, while fused steps work on it.
+
+    Until `finished_in`, the sample still holds the photo as it was before the kernels.
+    """
 
     def __init__(self, recipe: Any, photos: Collection[Path]) -> None:
         is_fused = isinstance(recipe, CompiledTransform) and len(photos) == 1
@@ -29,17 +31,13 @@ class FusedPhoto:
         """The `values` that a step is given, once it has run; or None if it is left to torchvision."""
         from torchvision import tv_tensors
 
-        step, home, photo = self._steps.get(id(transform)), type(transform).__module__, None
-        moves, colours = (
-            home == f"{V2}._geometry",
-            home == f"{V2}._color" or type(transform).__name__ == "GaussianBlur",
-        )
-        with suppress(LookupError, TypeError):  # a function may have given the sample another form
-            photo = value_at(sample, self._path)
+        step, module = self._steps.get(id(transform)), type(transform).__module__
+        moves = module == f"{V2}._geometry"
+        colours = module == f"{V2}._color" or type(transform).__name__ == "GaussianBlur"
+        photo = value_or_none(sample, self._path)
         if not (step and step.v2 and (moves or colours)) or photo is None or type(photo) is torch.Tensor:
             return None
-        leaves: list[Any] = []
-        map_leaves(values, leaves.append)
+        leaves = leaves_of(values)
         rest: list[Any] = [
             leaf
             for leaf in leaves
@@ -66,5 +64,6 @@ class FusedPhoto:
         return values
 
     def finished_in(self, sample: Any) -> Any:
+        """The sample, with the photo that the kernels have made so far."""
         canvas, self._canvas = self._canvas, None
         return with_value(sample, self._path, canvas.finish()) if canvas else sample

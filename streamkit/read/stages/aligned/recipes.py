@@ -40,7 +40,7 @@ class UnalignedError(ConfigError):
 
 
 def name_of(step: Any) -> str:
-    """Of torchvision's own steps. A subclass may do anything."""
+    """The class name of one of torchvision's own steps. Empty for a subclass, which may do anything."""
     return type(step).__name__ if type(step).__module__.startswith("torchvision.") else ""
 
 
@@ -52,25 +52,30 @@ def _children(step: Any) -> Any:
 
 def steps_in(recipe: Any) -> Iterator[Any]:
     """The recipe, its containers and their steps."""
-    yield (recipe := recipe.recipe if isinstance(recipe, CompiledTransform) else recipe)
+    if isinstance(recipe, CompiledTransform):
+        recipe = recipe.recipe
+    yield recipe
     for child in _children(recipe):
         yield from steps_in(child)
 
 
 def is_from(step: Any, package: str = "torchvision.transforms") -> bool:
+    """Whether a step's class, or any of its bases, is from `package`."""
     return any(base.__module__.startswith(package) for base in type(step).__mro__)
 
 
 def has_own_code(recipe: Any) -> bool:
+    """Whether any step of a recipe is the user's own code."""
     return any(name_of(step) in ("", "Lambda") and not _children(step) for step in steps_in(recipe))
 
 
-def rebuilt(recipe: Any, leaf: Callable[[Any], Any]) -> Any:
+def map_steps(recipe: Any, leaf: Callable[[Any], Any]) -> Any:
     """A copy of a recipe's containers, with what `leaf` makes of each step in them."""
     from torchvision.transforms import v2
 
     recipe = next(steps_in(recipe))
-    if not (children := [rebuilt(child, leaf) for child in _children(recipe)]):
+    children = [map_steps(child, leaf) for child in _children(recipe)]
+    if not children:
         return leaf(recipe)
     is_a_row = name_of(recipe) in ("", "Compose")  # of those, only v2's takes several columns
     return v2.Compose(children) if is_a_row else altered(recipe, transforms=children)
@@ -97,7 +102,8 @@ def keeping_classes(step: Any) -> Any:
     """A v2 step whose `fill` for the photo does not become a class of the mask. 255 is by custom none."""
     from torchvision import tv_tensors
 
-    if isinstance(fill := getattr(step, "fill", None), dict) or fill in (None, 0, 255) or not name_of(step):
+    fill = getattr(step, "fill", None)
+    if isinstance(fill, dict) or fill in (None, 0, 255) or not name_of(step):
         return step
     return altered(step, _fill={tv_tensors.Mask: 0, "others": fill})
 
@@ -106,7 +112,8 @@ def for_a_mask(step: Any, beside_a_photo: bool) -> Any:
     """What a step of one column does to a mask. For masks alone it runs as written, but never blends."""
     from torchvision.transforms import InterpolationMode, functional
 
-    if (name := name_of(step)) in _GEOMETRY:
+    name = name_of(step)
+    if name in _GEOMETRY:
         # The fill of a photo would be a class of its own.
         changes: dict[str, Any] = {"fill": 0} if beside_a_photo and hasattr(step, "fill") else {}
         if getattr(step, "interpolation", None) != InterpolationMode.NEAREST_EXACT:
@@ -134,5 +141,5 @@ def _class_numbers(mask: Any) -> torch.Tensor:
 
 
 def _on_planes(step: Any, mask: Any) -> Any:
-    """v1 wants an axis of channels."""
+    """Run a step on a mask, with the axis of channels that v1 wants."""
     return step(mask[None])[0] if isinstance(mask, torch.Tensor) and mask.ndim == 2 else step(mask)

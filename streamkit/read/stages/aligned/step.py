@@ -16,17 +16,17 @@ from streamkit.mds.kinds import PHOTO, UNKNOWN, Kind, has_bands_last, named_like
 from streamkit.read.stages.aligned import recipes
 from streamkit.read.stages.aligned.fused_photo import FusedPhoto
 from streamkit.read.stages.aligned.recipes import V2, UnalignedError
-from streamkit.read.stages.deliver import map_leaves
+from streamkit.read.stages.deliver import leaves_of, map_leaves
 from streamkit.read.stages.seeding import Seeder
-from streamkit.read.stages.spec import Path, SampleSpec, value_at, with_value
+from streamkit.read.stages.spec import Path, SampleSpec, is_within, value_at, value_or_none, with_value
 
 #: The names that torchvision, COCO and Pascal VOC give to what has a row for each box.
 _PER_BOX = {"labels", "annotations", "area", "iscrowd", "difficult", "masks", "keypoints", "scores"}
 
 
-def aligned(paths: Sequence[Path], function: Any, spec: SampleSpec) -> "AlignedStep | None":
+def aligned_step(paths: Sequence[Path], function: Any, spec: SampleSpec) -> "AlignedStep | None":
     """What runs a recipe that is given masks or boxes. None if each column can go through it by itself."""
-    given = {path: field.name for path, field in spec.fields if field.type and _is_within(path, paths)}
+    given = {path: field.name for path, field in spec.fields if field.type and is_within(path, paths)}
     kinds = {
         path: spec.kinds[path]
         for path in given
@@ -35,12 +35,9 @@ def aligned(paths: Sequence[Path], function: Any, spec: SampleSpec) -> "AlignedS
     steps = list(recipes.steps_in(function))
     if not kinds or not any(map(recipes.is_from, steps)):
         return None
-    moves = any(recipes.is_from(step, f"{V2}._geometry") for step in steps) and not recipes.has_own_code(
-        function
-    )
-    if moves and (
-        places := named_like_places([name for path, name in given.items() if path not in spec.kinds])
-    ):
+    moves = any(recipes.is_from(step, f"{V2}._geometry") for step in steps)
+    places = named_like_places([name for path, name in given.items() if path not in spec.kinds])
+    if moves and places and not recipes.has_own_code(function):
         raise UnalignedError(
             f"{places[0]!r} may hold places in the photo, which the transform would leave behind. If each of "
             f"its rows is a box, pass kinds={{{places[0]!r}: 'boxes:xyxy'}} or 'boxes:xywh'; if it may stay "
@@ -60,19 +57,8 @@ def aligned(paths: Sequence[Path], function: Any, spec: SampleSpec) -> "AlignedS
     return AlignedStep(paths, function, kinds, others, spec, in_one_call)
 
 
-def _is_within(path: Path, outer: Sequence[Path]) -> bool:
-    return any(path[: len(one)] == one for one in outer)
-
-
-def _value(sample: Any, path: Path) -> Any:
-    """None too where a function has given the sample another form."""
-    with suppress(LookupError, TypeError):
-        return value_at(sample, path)
-    return None
-
-
 @dataclass
-class _Passing:
+class _SampleInRecipe:
     """A sample on its way through a recipe, whose steps see only its values at `paths`."""
 
     sample: Any
@@ -124,76 +110,85 @@ class AlignedStep:
         #: The columns that may have a row for each box.
         self.per_box = [path for path in dict.fromkeys([*self._photos, *beside]) if spec.has_rows(path)]
         if self.is_certain and not in_one_call:  # to refuse a step now, and not at the first sample
-            recipes.rebuilt(function, partial(recipes.for_a_mask, beside_a_photo=self._has_photo))
+            recipes.map_steps(function, partial(recipes.for_a_mask, beside_a_photo=self._has_photo))
 
     def applies_to(self, sample: Any) -> bool:
-        return self.is_certain or any(self._is_mask(path, _value(sample, path)) for path in self._kinds)
+        """Whether this sample has a mask or boxes among the columns."""
+        return self.is_certain or any(
+            self._is_mask(path, value_or_none(sample, path)) for path in self._kinds
+        )
 
     def _is_mask(self, path: Path, value: Any) -> bool:
         kind = self._kinds.get(path, PHOTO)
         return kind.name == "mask" or (kind == UNKNOWN and getattr(value, "mode", "") == "P")
 
     def __call__(self, sample: Any, seeder: Seeder) -> Any:
-        values = {path: value for path in self._kinds if (value := _value(sample, path)) is not None}
+        values = {path: value_or_none(sample, path) for path in self._kinds}
+        values = {path: value for path, value in values.items() if value is not None}
         masks = {path for path, value in values.items() if self._is_mask(path, value)}
         sizes = {size_of(value) for path, value in values.items() if path not in {*masks, *self._photos}}
-        for path in masks if len(sizes) == 1 and None not in sizes else ():
-            if isinstance(mask := values[path], Image.Image) and mask.size not in sizes:
+        photo_size = next(iter(sizes)) if len(sizes) == 1 else None
+        for path in masks:
+            mask = values[path]
+            if photo_size and isinstance(mask, Image.Image) and mask.size != photo_size:
                 # One that is stored smaller than its photo would be cropped elsewhere.
-                sample = with_value(sample, path, mask.resize(*sizes, Image.Resampling.NEAREST))  # type: ignore
+                sample = with_value(sample, path, mask.resize(photo_size, Image.Resampling.NEAREST))
         if self._in_one_call:
             sample = self._with_tv_tensors(sample, masks, sizes or {size_of(values[path]) for path in masks})
-        passing = _Passing(
+        current = _SampleInRecipe(
             sample, [path for path in self._paths if value_at(sample, path) is not None], seeder
         )
-        if not passing.paths:
+        if not current.paths:
             return sample
         before = self._rows_like_boxes(sample)
-        # The steps reach the values through `passing`, so the containers are given nothing to pass on.
+        # The steps reach the values through `current`, so the containers are given nothing to pass on.
         photo = FusedPhoto(
             self._function if self._in_one_call else None, values.keys() - masks - self._photos.keys()
         )
-        recipes.rebuilt(self._function, lambda step: partial(self._run, step, passing, masks, photo))(None)
-        sample = photo.finished_in(passing.sample)
-        if parted := {p for p in before - self._rows_like_boxes(sample) if _value(sample, p) is not None}:
+        recipes.map_steps(self._function, lambda step: partial(self._run, step, current, masks, photo))(None)
+        sample = photo.finished_in(current.sample)
+        parted = {p for p in before - self._rows_like_boxes(sample) if value_or_none(sample, p) is not None}
+        if parted:
             raise UnalignedError(
                 f"A step of the transform dropped boxes, and not their rows in {min(parted)[-1]!r}. Drop "
                 "boxes with torchvision's own v2.SanitizeBoundingBoxes, or leave that out of `columns`."
             )
         return sample
 
-    def _run(self, step: Any, passing: _Passing, masks: set[Path], photo: FusedPhoto, _: None) -> None:
+    def _run(self, step: Any, current: _SampleInRecipe, masks: set[Path], photo: FusedPhoto, _: None) -> None:
+        """Run one step of the recipe on the sample in `current`."""
         for_the_rest = recipes.keeping_classes(step) if masks else step
-        if (
-            values := photo.paint(step, for_the_rest, passing.sample, passing.take(), passing.seeder)
-        ) is not None:
-            passing.put(values)
+        values = photo.paint(step, for_the_rest, current.sample, current.take(), current.seeder)
+        if values is not None:
+            current.put(values)
             return
-        count, passing.sample = len(passing.paths), photo.finished_in(passing.sample)
+        count, current.sample = len(current.paths), photo.finished_in(current.sample)
         if not self._in_one_call or (count > 1 and not recipes.takes(step, count)):
             # The photos come last, since a colour step draws numbers only for them.
-            restore = passing.seeder.capture()
-            for path in sorted(passing.paths, key=lambda path: path not in masks):
+            restore = current.seeder.capture()
+            for path in sorted(current.paths, key=lambda path: path not in masks):
                 restore()
                 if path in self._photos and recipes.name_of(step):
                     raise UnalignedError(f"v1's {recipes.name_of(step)} cannot be given boxes. Use v2's.")
                 own = recipes.for_a_mask(step, self._has_photo) if path in masks else step
-                passing.sample = with_value(passing.sample, path, own(value_at(passing.sample, path)))
+                current.sample = with_value(current.sample, path, own(value_at(current.sample, path)))
         elif recipes.name_of(step) == "SanitizeBoundingBoxes":
-            self._sanitize(step, passing)
+            self._sanitize(step, current)
         else:
             # v2 takes only one plain tensor for an image, and `ToTensor` leaves every photo as one.
-            for path in self._kinds.keys() - masks - self._photos.keys() if recipes.is_from(step, V2) else ():
-                if type(image := _value(passing.sample, path)) is torch.Tensor:
-                    passing.sample = with_value(passing.sample, path, _tv_tensor("Image", image))
-            values = passing.take()
-            passing.put(for_the_rest(*values) if count > 1 else for_the_rest(values))
+            for path in self._kinds.keys() - masks - self._photos.keys():
+                image = value_or_none(current.sample, path)
+                if type(image) is torch.Tensor and recipes.is_from(step, V2):
+                    current.sample = with_value(current.sample, path, _tv_tensor("Image", image))
+            values = current.take()
+            current.put(for_the_rest(*values) if count > 1 else for_the_rest(values))
 
     def _with_tv_tensors(self, sample: Any, masks: set[Path], sizes: set[Any]) -> Any:
+        """The sample with its photos, masks and boxes as the `tv_tensors` that v2 tells apart."""
         from torchvision import tv_tensors
 
         for path in dict.fromkeys([*self._kinds, *self.per_box, *self._others]):
-            value = _value(sample, path)
+            value = value_or_none(sample, path)
             is_array = isinstance(value, np.ndarray | torch.Tensor)
             if value is None or isinstance(value, tv_tensors.TVTensor | bytes):
                 continue
@@ -223,28 +218,26 @@ class AlignedStep:
 
     def _rows_like_boxes(self, sample: Any) -> set[Path]:
         """The columns that have a row for each box."""
-        counts = {path: _count(_value(sample, path)) for path in self.per_box}
+        counts = {path: _count(value_or_none(sample, path)) for path in self.per_box}
         boxes = counts.get(next(iter(self._photos), ()))
         return {path for path, count in counts.items() if count == boxes or boxes is None}
 
-    def _sanitize(self, step: Any, passing: _Passing) -> None:
+    def _sanitize(self, step: Any, current: _SampleInRecipe) -> None:
         """As `SanitizeBoundingBoxes`, which by itself misses most columns, and takes rows from any mask."""
         from torchvision import tv_tensors
         from torchvision.transforms.v2.functional import convert_bounding_box_format, sanitize_bounding_boxes
 
-        leaves, labels = list[Any](), ()
-        map_leaves(passing.take(), leaves.append)
+        leaves, labels = leaves_of(current.take()), ()
         with suppress(ValueError):  # by default it wants a key such as "labels"
-            labels = step._labels_getter(passing.take())
-        if (
-            boxes := next((leaf for leaf in leaves if isinstance(leaf, tv_tensors.BoundingBoxes)), None)
-        ) is None:
+            labels = step._labels_getter(current.take())
+        boxes = next((leaf for leaf in leaves if isinstance(leaf, tv_tensors.BoundingBoxes)), None)
+        if boxes is None:
             raise ValueError("SanitizeBoundingBoxes is given no boxes")
         rows = [boxes, *(labels if isinstance(labels, tuple | list) else [labels])]
-        pictures = {id(_value(passing.sample, path)) for path in self._kinds.keys() - {*self.per_box}}
+        pictures = {id(value_or_none(current.sample, path)) for path in self._kinds.keys() - {*self.per_box}}
         masks = [leaf for leaf in leaves if isinstance(leaf, tv_tensors.Mask) and id(leaf) not in pictures]
         rows += [mask for mask in masks if mask.ndim > 2 and len(mask) == len(boxes)]
-        columns = {path: _value(passing.sample, path) for path in self.per_box}
+        columns = {path: value_or_none(current.sample, path) for path in self.per_box}
         columns = {path: value for path, value in columns.items() if _count(value) == len(boxes)}
         if boxes.is_floating_point() and boxes.shape[1] == 4:
             # In floats, x + width may pass the photo's edge by a hair, which would drop a sound box.
@@ -259,9 +252,9 @@ class AlignedStep:
             return tv_tensors.wrap(value[valid], like=value) if is_subclass else value[valid.numpy()]
 
         ids = {id(value) for value in rows if hasattr(value, "shape")}
-        passing.put(map_leaves(passing.take(), lambda leaf: kept(leaf) if id(leaf) in ids else leaf))
+        current.put(map_leaves(current.take(), lambda leaf: kept(leaf) if id(leaf) in ids else leaf))
         for path, value in columns.items():
-            passing.sample = with_value(passing.sample, path, kept(value))
+            current.sample = with_value(current.sample, path, kept(value))
 
 
 def _tv_tensor(name: str, value: Any) -> Any:
@@ -281,7 +274,10 @@ def _has_box(item: Any) -> bool:
 
 
 def _count(rows: Any) -> int | None:
-    """COCO's annotations may have no box, or one for each of their panoptic segments."""
+    """How many boxes a column has rows for, or None if it has no rows.
+
+    COCO's annotations may have no box, or one for each of their panoptic segments.
+    """
     if not isinstance(rows, list):
         return len(rows) if getattr(rows, "ndim", 0) else None
     segments = (item.get("segments_info", [item]) if isinstance(item, Mapping) else [item] for item in rows)
@@ -289,6 +285,7 @@ def _count(rows: Any) -> int | None:
 
 
 def _kept_objects(items: list[Any], valid: Iterator[bool]) -> list[Any]:
+    """The items whose boxes are `valid`, and those that have no box."""
     kept = []
     for item in items:
         if isinstance(item, Mapping) and "segments_info" in item:
