@@ -56,7 +56,7 @@ def open_catalog(origin: Origin, info: FileInfo, cache: CacheFolder) -> Iterator
     name, folder = extract_of(info.hashes[OWN_HASH]), origin.stores[0].folder
     path = folder / info.name if folder else cache.file(name, "part")
     with ExitStack() as stack:
-        with cache.explained():
+        with cache.translate_os_errors():
             is_cached = not folder and (path.exists() or info.size <= cache.capacity(0) // 2)
             if is_cached:  # the claim keeps the file from being evicted while it is read
                 stack.enter_context(cache.claim(name, growth=0 if path.exists() else info.size))
@@ -92,7 +92,7 @@ def keep_catalog(origin: Origin, cache: CacheFolder, info: FileInfo, data: Buffe
 
     It cost a pass over the data, so it is never evicted.
     """
-    with cache.explained():
+    with cache.translate_os_errors():
         cache.prepare()
         folder = _kept_in(origin, cache)
         folder.mkdir(parents=True, exist_ok=True)

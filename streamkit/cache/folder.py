@@ -157,7 +157,7 @@ class CacheFolder:
         return self.path / f"{name}.{kind}"
 
     @contextmanager
-    def explained(self) -> Iterator[None]:
+    def translate_os_errors(self) -> Iterator[None]:
         """Turn an OSError into a CacheError that names the folder and says what to do."""
         try:
             yield
@@ -179,7 +179,7 @@ class CacheFolder:
 
     def current_capacity(self) -> int:
         """`capacity`, given what the folder holds now."""
-        with self.explained():
+        with self.translate_os_errors():
             return self.capacity(self.used())
 
     def _charge(self, names: Iterable[str]) -> int:

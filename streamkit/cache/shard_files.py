@@ -92,7 +92,7 @@ class ShardFiles:
 
     def is_local(self, file: int) -> bool:
         """Whether all of it is on this machine."""
-        with self.cache.explained():
+        with self.cache.translate_os_errors():
             return not self.names[file] or self.cache.file(self.names[file]).exists()
 
     def has_ranges(self, file: int) -> bool:
@@ -118,7 +118,7 @@ class ShardFiles:
     @contextmanager
     def _fetching(self) -> Iterator[None]:
         """The context of a fetch. It ends the fetch quietly if the cache folder is deleted meanwhile."""
-        with cancellation().awaited(), self.cache.explained():
+        with cancellation().awaited(), self.cache.translate_os_errors():
             try:
                 yield
             except FileNotFoundError as error:
@@ -206,7 +206,7 @@ class ShardFiles:
 
     def use_once(self, file: int, row: int, read: Callable[[OpenShard], T]) -> T:
         """`read` a file that has only that row, and lies outside the cache. Raises `RangesFailed`."""
-        with self.cache.explained(), tempfile.TemporaryDirectory(prefix="streamkit-") as folder:
+        with self.cache.translate_os_errors(), tempfile.TemporaryDirectory(prefix="streamkit-") as folder:
             path = Path(folder, "shard")
             with FileTarget(path) as target:
                 self._fill(file, [row], target, 0)
@@ -294,7 +294,7 @@ class ShardFiles:
         except (ValueError, OSError) as error:
             if not self.names[file]:
                 raise self.failure(file, error) from None
-        with cancellation().awaited(), self.cache.explained():
+        with cancellation().awaited(), self.cache.translate_os_errors():
             for left in reversed(range(_TRIES)):
                 try:
                     return self.cache.within_quota(partial(self._use_pinned, file, read))

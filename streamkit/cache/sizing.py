@@ -97,7 +97,7 @@ def check_room(shards: ShardReader, order: Order, demand: CacheDemand | None = N
     demand, cache = demand or CacheDemand.of(room_by_shard(shards, order), order), shards.cache
     if not demand.streams:
         return
-    with cache.explained():
+    with cache.translate_os_errors():
         # Listing a large cache is slow, and matters only if the disk is nearly full.
         capacity = cache.capacity(0)
         if capacity < demand.least():

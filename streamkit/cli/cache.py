@@ -27,7 +27,7 @@ def list_(local: Local = None) -> None:
     from streamkit.cache.folder import CacheFolder
 
     cache, sizes = CacheFolder(local), defaultdict(list)
-    with cache.explained():
+    with cache.translate_os_errors():
         for source, size in cache.contents():
             sizes[source].append(size)
     print(f"{cache.path}: {format_size(sum(map(sum, sizes.values())))}")
@@ -41,5 +41,5 @@ def clear(local: Local = None) -> None:
     from streamkit.cache.folder import CacheFolder
 
     cache = CacheFolder(local)
-    with cache.explained():
+    with cache.translate_os_errors():
         print(f"Freed {format_size(cache.clear())} in {cache.path}")

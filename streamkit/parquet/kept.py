@@ -26,7 +26,7 @@ def kept(cache: CacheFolder, about: object, find_out: Callable[[], bytes]) -> by
                 return data
         return None
 
-    with cache.explained():
+    with cache.translate_os_errors():
         cache.prepare()
         data = read()
         if data is None:

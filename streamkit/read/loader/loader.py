@@ -355,7 +355,7 @@ class StreamingDataLoader(DataLoader[Any]):
         Its attribute `slowest_stage` is "fetch", "decode", "transform", "collate" or "deliver".
         """
         shards = self.dataset.data_description.processor.shards
-        with shards.cache.explained():
+        with shards.cache.translate_os_errors():
             cached = shards.cache.used() if shards.cached_sizes.any() else 0
         counts = {name: shards.counts[name] for name in ("bytes_fetched", "cache_hits", "cache_misses")}
         held = {"cache_bytes": cached, "memory_bytes": self._runtime.memory_bytes if self._runtime else 0}
