@@ -39,7 +39,9 @@ def test_a_state_resumes_in_the_pinned_order(name, tmp_path):
 @pytest.mark.parametrize("name", ["changed", "pruned"])
 def test_a_held_out_sample_stays_held_out_after_more_changes(name, tmp_path):
     dest = shutil.copytree(STORED / name, tmp_path / "dest")
-    assert release.upload(range(56, 80), dest, mode="append").samples == {"": 80 - len(DELETED)}
+    # Builds of Pillow compress the same image to other bytes.
+    appended = release.upload(range(56, 80), dest, mode="append", on_conflict="keep")
+    assert appended.samples == {"": 80 - len(DELETED)}
     view, _ = release.RUNS["held out"]
     pinned = {row[0] - 1 for batch in STATES["held out"]["epochs"][1] for row in batch}
     assert {sample["n"] for sample in view(sk.StreamingDataset(dest)) if sample["n"] < 64} == pinned
