@@ -46,7 +46,7 @@ def noise(image):
 def test_unknown_steps_run_as_they_are_and_the_repr_says_why():
     replaced = v1.RandomVerticalFlip()
     replaced.forward = torch.neg
-    steps = [v1.Resize(16, v1.InterpolationMode.NEAREST), v1.RandomApply([v1.RandomRotation(9), v1.Pad(1)])]
+    steps = [v1.Resize(16, v1.InterpolationMode.NEAREST), v1.RandomApply([v1.RandomPerspective(), v1.Pad(1)])]
     steps += [
         v1.ToTensor(),
         noise,
@@ -63,7 +63,7 @@ def test_unknown_steps_run_as_they_are_and_the_repr_says_why():
         "    Compose",
         "        Resize: not fused: torchvision's own routine serves these arguments",
         "        RandomApply",
-        "            RandomRotation: not fused: there is no kernel for it",
+        "            RandomPerspective: not fused: there is no kernel for it",
         "            Pad: fused for Pillow, uint8, float32",
         "        ToTensor: fused for Pillow, uint8, float32",
         "        noise: not fused: there is no kernel for it",
@@ -83,7 +83,7 @@ def test_what_has_something_to_fuse():
     flip = v2.RandomHorizontalFlip()
     for function in (flip, v1.Compose([noise, flip]), torch.nn.Sequential(flip), sk.compile_transform(flip)):
         assert can_fuse(function)
-    for function in (None, noise, Darker([0], [1]), v1.Compose([]), v1.Compose([v1.RandomRotation(9)])):
+    for function in (None, noise, Darker([0], [1]), v1.Compose([]), v1.Compose([v1.RandomPerspective()])):
         assert not can_fuse(function)
 
 

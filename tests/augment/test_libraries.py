@@ -174,15 +174,18 @@ def test_timms_and_open_clips_recipes():
 
 
 @pytest.mark.parametrize(
-    "last", [[v1.ToTensor()], [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]], ids=["v1", "v2"]
+    "last",
+    [
+        [v1.ToTensor(), v1.Normalize([0.4], [0.3])],
+        [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.4], [0.3])],
+    ],
+    ids=["v1", "v2"],
 )
 @pytest.mark.parametrize("colour", [[], [v1.ColorJitter(0.3)]], ids=["packed", "planes"])
 def test_workers_that_leave_the_last_conversion_to_the_batch_give_the_same_bits(
     annotated, last, colour, monkeypatch
 ):
-    recipe = v1.Compose(
-        [v1.RandomResizedCrop(224), *colour, v1.RandomHorizontalFlip(), *last, v1.Normalize([0.4], [0.3])]
-    )
+    recipe = v1.Compose([v1.RandomResizedCrop(224), *colour, v1.RandomHorizontalFlip(), *last])
     dataset, scaled = (
         sk.StreamingDataset(annotated, columns=["image", "labels"], transform={"image": recipe}),
         [],

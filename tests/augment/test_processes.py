@@ -44,7 +44,7 @@ from streamkit.augment import can_fuse
 assert not can_fuse(len) and "torchvision" not in sys.modules
 """
     script = """
-unknown = transforms.Compose([transforms.RandomRotation(5), torch.neg])
+unknown = transforms.Compose([transforms.RandomPerspective(), torch.neg])
 sk.compile_transform(unknown)(image)
 fast = sk.compile_transform(recipe, warm_up=False)
 assert can_fuse(recipe) and fast.thread_safe and "numba" not in sys.modules
