@@ -5,7 +5,8 @@ Needs the extra `lightning`, and torchvision. Without `--data` it makes its own.
     python examples/train_lightning.py --devices 2
     python examples/train_lightning.py --devices 1 --epochs 4 --resume
 
-`--data` holds `train` and `val` datasets with the columns A and B (float images, channels first) and label.
+`--data` holds `train` and `val` datasets with the columns A and B (float images, channels first), and
+`label` or `labels`.
 """
 
 import argparse
@@ -97,10 +98,11 @@ def main() -> None:
 
     pl.seed_everything(0)
     gpus = torch.cuda.is_available()
+    has_plural = args.data and "labels" in sk.StreamingDataset(args.data, split="train")[0]
     data = StreamingDataModule(
         args.data or args.out / "pairs",
         global_batch_size=args.batch_size,
-        columns=["A", "B", "label"],
+        columns=["A", "B", "labels" if has_plural else "label"],
         as_tuple=True,
         train_transform={"A": AUGMENT, "B": AUGMENT},
         eval_transform={"A": NORMALISE, "B": NORMALISE},

@@ -69,6 +69,7 @@ STEPS = {
     "RandomErasing": (lambda module: module.RandomErasing(value="random"), (uint8, float32), ALL),
     "ToTensor": (lambda module: module.ToTensor(), (pillow, levels), (pillow, levels)),
     "PILToTensor": (lambda module: module.PILToTensor(), (pillow,), (pillow,)),
+    "RGB": (lambda _: v2.RGB(), (), (pillow,)),
     "ToImage": (lambda _: v2.ToImage(), (), (*ALL, levels)),
     "ToPureTensor": (lambda _: v2.ToPureTensor(), (), (lambda: tv_tensors.Image(uint8()),)),
     "ToDtype": (lambda _: v2.ToDtype(torch.float32), (), (uint8, float32)),

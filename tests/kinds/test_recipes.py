@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageSequence
+from PIL import Image, ImageOps, ImageSequence
 from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
@@ -52,11 +52,40 @@ def test_a_mask_follows_the_geometry_and_takes_no_colour(out, mode, library, wor
     assert ((batch["image"][:, 0] > 0) != (masks == 15)).float().mean((1, 2)).max() <= 1 / 40
 
 
+@pytest.mark.parametrize(("layout", "column"), [("coco", "boxes"), ("voc", "mask")])
+@pytest.mark.parametrize(
+    "step", [v2.RandomHorizontalFlip(1), v1.Resize(20), v2.RandomZoomOut(), v1.RandAugment()]
+)
+def test_a_photo_is_not_moved_from_under_its_annotations(src, out, layout, column, step):
+    photo, mask, boxes = scene(np.random.default_rng(0))
+    put(src, files_of(layout, saved(photo, "JPEG"), photo.size, saved(mask, "PNG"), boxes))
+    convert(src, out)
+
+    def read(transform, columns=("image", column), **options):
+        return sk.StreamingDataset(out, columns=columns, transform=transform, **options)[0]
+
+    with pytest.raises(sk.ConfigError, match=f"would move 'image' and leave '{column}' behind"):
+        read({"image": v1.Compose([step, v1.ToTensor()])})
+    stored = np.asarray(read({"image": v2.ColorJitter(0.2)})[column])
+    assert not np.array_equal(read({("image", column): v2.RandomHorizontalFlip(1)})[column], stored)
+    assert np.array_equal(read({"image": step}, kinds={column: "none"})[column], stored)
+    assert list(read({"image": step}, ["image"])) == ["image"]
+
+
+def test_a_mask_may_be_resized_by_itself_but_not_flipped_by_other_draws(out):
+    write(out, [halves()])
+    sample = sk.StreamingDataset(out, transform={"image": v1.Resize(24), "mask": v1.Resize(24)})[0]
+    assert sample["image"].size == sample["mask"].size == (32, 24)
+    with pytest.raises(sk.ConfigError, match="RandomHorizontalFlip would move"):
+        sk.StreamingDataset(out, transform=dict.fromkeys(["image", "mask"], v1.RandomHorizontalFlip()))
+
+
 def test_a_v1_step_that_is_not_known_is_kept_from_the_mask(out):
     write(out, [halves()])
-    with pytest.raises(sk.ConfigError, match="its step AutoAugment.*give that step to the photo alone"):
-        sk.StreamingDataset(out, transform={("image", "mask"): v1.Compose([v1.Resize(20), v1.AutoAugment()])})
-    transform = {("image", "mask"): v1.Resize(20), "image": v1.AutoAugment()}
+    invert = v1.Lambda(ImageOps.invert)
+    with pytest.raises(sk.ConfigError, match="its step Lambda.*give that step to the photo alone"):
+        sk.StreamingDataset(out, transform={("image", "mask"): v1.Compose([v1.Resize(20), invert])})
+    transform = {("image", "mask"): v1.Resize(20), "image": invert}
     assert np.unique(sk.StreamingDataset(out, transform=transform)[0]["mask"]).tolist() == [0, 15]
 
 

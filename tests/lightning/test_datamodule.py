@@ -510,3 +510,11 @@ def test_the_loaders_get_a_device_a_batch_transform_and_a_context(rows):
     )
     assert next(iter(loader := data.train_dataloader()))["id"].is_meta
     assert loader.multiprocessing_context.get_start_method() == "fork"
+
+
+def test_kinds_reach_every_stage(tmp_path):
+    for split in ("train", "val"):
+        with sk.MDSWriter(tmp_path / split) as writer:
+            writer.write({"outline": torch.zeros(4, 4, dtype=torch.uint8)})
+    data = StreamingDataModule(str(tmp_path), batch_size=1, kinds={"outline": "mask"})
+    assert data.train_dataloader().dataset.kinds == data.val_dataloader().dataset.kinds == {"outline": "mask"}

@@ -38,14 +38,15 @@ class PILToTensorStep(ImageStep):
         canvas.convert(ImageKind.TENSOR)
 
 
-@fuses("open_clip.MaybeConvertMode")
+@fuses("RGB", "open_clip.MaybeConvertMode")
 class ConvertModeStep(ImageStep):
     """Leaves an image that has the mode already."""
 
     light = True
 
     def covers(self, canvas: Canvas) -> bool:
-        return canvas.kind is ImageKind.PILLOW and canvas.channels == 3 and self.transform.mode == "RGB"
+        wants_rgb = self.v2 or self.transform.mode == "RGB"
+        return wants_rgb and canvas.kind is ImageKind.PILLOW and canvas.channels == 3
 
     def paint(self, canvas: Canvas, rng: Generators) -> None:
         canvas.crop(0, 0, *canvas.shape[1:])  # the result is a copy

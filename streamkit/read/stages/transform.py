@@ -12,6 +12,7 @@ import torch
 from streamkit.augment import CompiledTransform, can_fuse, compile_transform
 from streamkit.augment.generators import GLOBAL_GENERATORS
 from streamkit.errors import ConfigError
+from streamkit.read.stages.aligned.left_behind import refuse_left_behind
 from streamkit.read.stages.aligned.recipes import has_own_code
 from streamkit.read.stages.aligned.step import aligned_step, check_repeatable
 from streamkit.read.stages.collate import BatchMemory
@@ -69,6 +70,7 @@ class SampleTransform:
     def __init__(self, transforms: Sequence[Transform | None], spec: SampleSpec) -> None:
         steps = [step for transform in transforms for step in _steps_of(transform, spec)]
         self._steps = [(paths, function, aligned_step(paths, function, spec)) for paths, function in steps]
+        refuse_left_behind(steps, spec)
         together = [joint for _, _, joint in self._steps if joint]
         self.paths = [path for paths, _ in steps for path in paths]
         #: Columns that are not given to a function, but lose their rows with the boxes.

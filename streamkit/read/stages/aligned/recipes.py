@@ -31,6 +31,7 @@ _COLOUR = {
     *("RandomAutocontrast", "RandomEqualize", "RandomErasing", "RandomGrayscale", "RandomInvert"),
     *("RandomPosterize", "RandomSolarize"),
 }
+_POLICIES = {"AugMix", "AutoAugment", "RandAugment", "TrivialAugmentWide"}
 _TO_TENSOR = {"ToTensor", "PILToTensor"}
 V2 = "torchvision.transforms.v2"
 
@@ -62,6 +63,15 @@ def steps_in(recipe: Any) -> Iterator[Any]:
 def is_from(step: Any, package: str = "torchvision.transforms") -> bool:
     """Whether a step's class, or any of its bases, is from `package`."""
     return any(base.__module__.startswith(package) for base in type(step).__mro__)
+
+
+def moving_steps(recipe: Any) -> list[str]:
+    """The names of a recipe's steps that move a photo's pixels, or may."""
+    return [
+        name_of(step)
+        for step in steps_in(recipe)
+        if name_of(step) in _GEOMETRY | _POLICIES or type(step).__module__ == f"{V2}._geometry"
+    ]
 
 
 def has_own_code(recipe: Any) -> bool:
@@ -129,8 +139,8 @@ def for_a_mask(step: Any, beside_a_photo: bool) -> Any:
         return lambda mask: mask
     raise UnalignedError(
         f"A recipe is shared with a mask, and it is not known what its step {type(step).__name__} would do "
-        "to the classes. Use `torchvision.transforms.v2` alone, or give that step to the photo alone, as in "
-        "{('image', 'mask'): geometry, 'image': step}."
+        "to the classes. Use `torchvision.transforms.v2` alone, or give that step to the photo alone if it "
+        "moves no pixels, as in {('image', 'mask'): geometry, 'image': step}."
     )
 
 
