@@ -172,6 +172,19 @@ def test_any_index(tmp_path, name):
     fuzz(folder, attempt)
 
 
+def test_an_index_that_overlooks_a_none_changes_no_value(tmp_path):
+    with sk.MDSWriter(tmp_path) as writer:
+        for inner in ({"n": 1}, None):
+            writer.write({"inner": inner, "mixed": [1, "a"]})
+    index = forge.load(tmp_path)
+    index["streamkit"]["shapes"] = {}
+    forge.save(tmp_path, index)
+    (samples,) = sk.StreamingDataLoader(sk.StreamingDataset(tmp_path), 2, collate_fn=lambda samples: samples)
+    assert [sample["inner"] for sample in samples] == [{"n": 1}, None]
+    (batch,) = sk.StreamingDataLoader(sk.StreamingDataset(tmp_path), 2)
+    assert batch["inner"] == [{"n": 1}, None]
+
+
 @pytest.mark.parametrize("in_charge", ["index", "shard"])
 def test_any_json_block(tmp_path, in_charge):
     index = write(folder := tmp_path / "set", "listed")

@@ -161,6 +161,12 @@ class _LayerReader:
         self.direct = [column for column in self._columns if column.paths]
         self.decoded = {field.name for _, field in spec.fields if field.type}
         self.decoded -= {column.name for column in self.direct}
+        #: The direct columns, and the fields that hold them.
+        self._never_none = {
+            field.name
+            for _, field in spec.fields
+            if any(inner.type and inner.name not in self.decoded for inner in field.walk())
+        }
 
     def fetch(self, shards: Ints, rows: Ints, out: Columns) -> Iterator[tuple[dict[str, Any], list[str]]]:
         """Fill `out`, and give each sample's other columns and nulls, if any are wanted."""
@@ -171,7 +177,10 @@ class _LayerReader:
             file = int(files[place])
             if file not in nulls:
                 nulls[file] = self._files.use(file, _nulls)
-            yield data, [name for name in nulls[file].get(int(rows[place]), ()) if name in self._fields]
+            absent = [name for name in nulls[file].get(int(rows[place]), ()) if name in self._fields]
+            if absent and not self._never_none.isdisjoint(absent):
+                raise LayoutMismatch
+            yield data, absent
 
     def _scatter_all(self, files: Ints, rows: Ints, out: Columns) -> Iterator[dict[str, Any]]:
         for place, (file, row) in enumerate(zip(files.tolist(), rows.tolist(), strict=True)):
