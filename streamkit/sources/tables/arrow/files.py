@@ -65,8 +65,16 @@ def in_pieces(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
     return (batch.slice(start, step) for start in range(0, len(batch), step))
 
 
+def _bytes_in(batch: pa.RecordBatch) -> int:
+    """The memory that a batch takes."""
+    try:
+        return int(batch.nbytes)
+    except pa.ArrowTypeError:  # pyarrow 23 and earlier cannot measure views, which Polars writes
+        return int(batch.get_total_buffer_size())
+
+
 def _rows_at_once(batch: pa.RecordBatch) -> int:
-    return int(max(1, min(_MOST_BATCH_ROWS, _BATCH_BYTES * len(batch) // max(batch.nbytes, 1))))
+    return int(max(1, min(_MOST_BATCH_ROWS, _BATCH_BYTES * len(batch) // max(_bytes_in(batch), 1))))
 
 
 class ParquetRows:
@@ -121,7 +129,7 @@ class ParquetRows:
             size, unpacked = self._footer.row_group(group).total_byte_size, 0
             most = _MOST_FETCHED // size + 1 if size > 100 * self._file.size else _MOST_BATCH_ROWS
             for batch in parquet.iter_batches(min(32, most), [group], names, use_threads=False):
-                unpacked += batch.nbytes
+                unpacked += _bytes_in(batch)
                 check_growth(unpacked, self._file.size)
                 parquet.reader.set_batch_size(min(_rows_at_once(batch), most))
                 yield batch
