@@ -52,9 +52,11 @@ def leave():
 
 
 def die():
-    if dist.is_initialized():
-        dist.barrier()
-    os.kill(os.getpid(), signal.SIGKILL)
+    try:
+        if dist.is_initialized():
+            dist.barrier()
+    finally:  # the first rank to leave the barrier may take the other's connection with it
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def outcome(function, *arguments):
