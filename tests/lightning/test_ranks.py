@@ -142,8 +142,10 @@ def test_replicas_see_the_same_batches_and_share_the_global_batch(more_rows):
 class Killed(pl.Callback):
     def on_train_batch_start(self, trainer, *_):
         if trainer.global_step == 19:
-            trainer.strategy.barrier()
-            os.kill(os.getpid(), signal.SIGKILL)
+            try:
+                trainer.strategy.barrier()
+            finally:  # the first rank to leave the barrier may take the other's connection with it
+                os.kill(os.getpid(), signal.SIGKILL)
 
 
 def test_killed_on_four_processes_and_resumed_on_two(tmp_path):
