@@ -126,7 +126,7 @@ class Prefetcher:
     def take(self, times: Ints, is_on_disk: bool) -> tuple[int, float]:
         """Wait until the first of `times` can be read. Says how many can, and the seconds that it waited.
 
-        Samples that are `is_on_disk` need no shard. `done` must follow.
+        With `is_on_disk`, the samples need no shard. `done` must follow.
         """
         first, waited = int(times[0]), 0.0
         with self._changed:

@@ -185,7 +185,7 @@ class Store(ABC):
     ) -> None:
         """Make one request for a file, once there is a connection and if it is then still `wanted`.
 
-        An `drop_if_slow` one is also given up if it is far slower than the others have been.
+        With `drop_if_slow`, it is also given up if it is far slower than the others have been.
         """
 
         def slowest() -> float:

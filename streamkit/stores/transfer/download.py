@@ -114,11 +114,12 @@ class Download:
             self.restart()
         self._store = store
         self._attempts += 1
-        if self._in_ranges and store.serves_ranges is not False and self._missing() != [(0, self._size)]:
+        missing = self._missing()
+        if self._in_ranges and store.serves_ranges is not False and missing != [(0, self._size)]:
             self._least_lacking = min(self._least_lacking, self._lacking())
             try:
-                if store.serves_ranges is None and self._missing():
-                    start, end = self._missing()[0]
+                if store.serves_ranges is None and missing:
+                    start, end = missing[0]
                     self._fetch(store, (start, min(start + _FIRST_RANGE, end)))
                 side_by_side(partial(self._fetch, store), self._missing())
                 return
