@@ -2,6 +2,7 @@
 
 import io
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ import streamkit as sk
 from streamkit.mds.index import Index
 from tests.kinds.test_classes import write
 from tests.kinds.test_shapes import files_of, saved, scene
+from tests.support.extras import need_module
 from tests.support.uploads import convert, picture, put, run
 
 
@@ -70,6 +72,59 @@ def test_a_photo_is_not_moved_from_under_its_annotations(src, out, layout, colum
     assert not np.array_equal(read({("image", column): v2.RandomHorizontalFlip(1)})[column], stored)
     assert np.array_equal(read({"image": step}, kinds={column: "none"})[column], stored)
     assert list(read({"image": step}, ["image"])) == ["image"]
+
+
+class Holder:
+    def __init__(self, *steps):
+        self.steps, self.itself, self.spare = list(steps), self, v1.ColorJitter(0.1)
+
+    def __call__(self, image):
+        return v1.Compose(self.steps)(image)
+
+    def recolour(self, image):
+        return self.spare(image)
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda step: type("Own", (type(step),), {})(1),
+        lambda step: v1.Compose([Holder(v1.Compose([step]))]),
+        lambda step: Holder(step).__call__,
+        lambda step: v1.Lambda(lambda image: step(image)),
+        lambda step: partial(lambda image, steps: steps["train"](image), steps={"train": step}),
+        lambda step: v1.RandomApply(torch.nn.ModuleList([step])),
+    ],
+)
+@pytest.mark.parametrize("library", [v1, v2])
+def test_a_step_that_moves_is_found_in_subclasses_objects_and_functions(out, library, hide):
+    write(out, [halves()])
+    flip = hide(library.RandomHorizontalFlip(1))
+    with pytest.raises(sk.ConfigError, match="RandomHorizontalFlip would move 'image' and leave 'mask'"):
+        sk.StreamingDataset(out, transform={"image": flip})
+    assert list(sk.StreamingDataset(out, transform={"image": flip}, columns=["image"])[0]) == ["image"]
+    for recolour in (hide(library.RandomInvert(1)), Holder(flip).recolour):
+        assert sk.StreamingDataset(out, transform={"image": recolour})[0]["mask"].getpixel((0, 0)) == 15
+
+
+def test_a_held_recipe_moves_the_mask_too_once_they_share_it(out):
+    write(out, [halves()])
+    sample = sk.StreamingDataset(out, transform={("image", "mask"): Holder(v1.RandomHorizontalFlip(1))})[0]
+    assert sample["image"].getpixel((63, 0)) == (255, 255, 255) and sample["mask"].getpixel((63, 0)) == 15
+
+
+def test_timms_steps_do_not_leave_a_mask_behind(out):
+    data = need_module("timm.data")
+    write(out, [halves()])
+    for step in (
+        data.RandomResizedCropAndInterpolation(24),
+        data.rand_augment_transform("rand-m9", {}),
+        data.auto_augment_transform("v0", {}),
+    ):
+        with pytest.raises(sk.ConfigError, match="would move 'image' and leave 'mask'"):
+            sk.StreamingDataset(out, transform={"image": v1.Compose([step, v1.ToTensor()])})
+    colours = data.rand_augment_transform("rand-m9", {}, transforms=["Invert", "Color"])
+    assert sk.StreamingDataset(out, transform={"image": colours})[0]["image"].size == (64, 48)
 
 
 def test_a_mask_may_be_resized_by_itself_but_not_flipped_by_other_draws(out):
@@ -275,6 +330,8 @@ def test_places_of_no_kind_are_not_left_behind(out):
     write(out, [{"image": halves()["image"], "bbox": np.array([[0, 0, 31, 48]])}])
     with pytest.raises(sk.ConfigError, match="kinds={'bbox': 'boxes:xyxy'}"):
         sk.StreamingDataset(out, transform=v2.RandomHorizontalFlip(1))
+    with pytest.raises(sk.ConfigError, match="'bbox' may hold places"):
+        sk.StreamingDataset(out, transform=v2.RandAugment())
     flipped = sk.StreamingDataset(out, transform=v2.RandomHorizontalFlip(1), kinds={"bbox": "boxes:xyxy"})
     assert flipped[0]["bbox"].tolist() == [[33, 0, 64, 48]]
 

@@ -16,7 +16,7 @@ from streamkit.errors import ConfigError
 from streamkit.mds.codecs.images import image_to_tensor
 from streamkit.mds.kinds import MASK, has_bands_last
 
-_GEOMETRY = {
+GEOMETRY = {
     *("CenterCrop", "ElasticTransform", "FiveCrop", "Pad", "RandomAffine", "RandomCrop", "Resize", "TenCrop"),
     *(
         "RandomHorizontalFlip",
@@ -31,7 +31,6 @@ _COLOUR = {
     *("RandomAutocontrast", "RandomEqualize", "RandomErasing", "RandomGrayscale", "RandomInvert"),
     *("RandomPosterize", "RandomSolarize"),
 }
-_POLICIES = {"AugMix", "AutoAugment", "RandAugment", "TrivialAugmentWide"}
 _TO_TENSOR = {"ToTensor", "PILToTensor"}
 V2 = "torchvision.transforms.v2"
 
@@ -63,15 +62,6 @@ def steps_in(recipe: Any) -> Iterator[Any]:
 def is_from(step: Any, package: str = "torchvision.transforms") -> bool:
     """Whether a step's class, or any of its bases, is from `package`."""
     return any(base.__module__.startswith(package) for base in type(step).__mro__)
-
-
-def moving_steps(recipe: Any) -> list[str]:
-    """The names of a recipe's steps that move a photo's pixels, or may."""
-    return [
-        name_of(step)
-        for step in steps_in(recipe)
-        if name_of(step) in _GEOMETRY | _POLICIES or type(step).__module__ == f"{V2}._geometry"
-    ]
 
 
 def has_own_code(recipe: Any) -> bool:
@@ -123,7 +113,7 @@ def for_a_mask(step: Any, beside_a_photo: bool) -> Any:
     from torchvision.transforms import InterpolationMode, functional
 
     name = name_of(step)
-    if name in _GEOMETRY:
+    if name in GEOMETRY:
         # The fill of a photo would be a class of its own.
         changes: dict[str, Any] = {"fill": 0} if beside_a_photo and hasattr(step, "fill") else {}
         if getattr(step, "interpolation", None) != InterpolationMode.NEAREST_EXACT:

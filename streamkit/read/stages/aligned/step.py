@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from streamkit.mds.annotated import size_of
-from streamkit.mds.kinds import PHOTO, UNKNOWN, Kind, has_bands_last, named_like_places
+from streamkit.mds.kinds import PHOTO, UNKNOWN, Kind, has_bands_last
 from streamkit.read.stages.aligned import recipes
 from streamkit.read.stages.aligned.fused_photo import FusedPhoto
 from streamkit.read.stages.aligned.recipes import V2, UnalignedError
@@ -35,14 +35,6 @@ def aligned_step(paths: Sequence[Path], function: Any, spec: SampleSpec) -> "Ali
     steps = list(recipes.steps_in(function))
     if not kinds or not any(map(recipes.is_from, steps)):
         return None
-    moves = any(recipes.is_from(step, f"{V2}._geometry") for step in steps)
-    places = named_like_places([name for path, name in given.items() if path not in spec.kinds])
-    if moves and places and not recipes.has_own_code(function):
-        raise UnalignedError(
-            f"{places[0]!r} may hold places in the photo, which the transform would leave behind. If each of "
-            f"its rows is a box, pass kinds={{{places[0]!r}: 'boxes:xyxy'}} or 'boxes:xywh'; if it may stay "
-            "as it is, 'none'."
-        )
     names, is_whole = {kind.name for kind in kinds.values()}, len(paths) == 1 and paths[0] not in given
     is_v2 = any(recipes.is_from(step, V2) for step in steps)
     if not (is_v2 if is_whole else names - {"photo"}):
