@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from streamkit.errors import StateError, StreamkitWarning
+from streamkit.errors import StateError
 from streamkit.lightning import internals
 from streamkit.lightning.internals import ResumePoint
 from streamkit.order.passes import Position
-from streamkit.read.loader.cursor import Cursor, Phase
+from streamkit.read.loader.cursor import Phase
 from streamkit.read.loader.loader import StreamingDataLoader
 
 if TYPE_CHECKING:
@@ -58,26 +57,27 @@ def resume_from(
     """Have the Trainer go on from a checkpoint. `readers` include those of ours that other loaders wrap."""
     loaders = our_loaders(trainer)
     others = [loader for loader in internals.training_loaders(trainer) if loader not in loaders]
-    is_known = len(point.loaders) == len(loaders)
-    if point.done and not is_known:
-        warnings.warn(
-            f"The checkpoint does not say which samples epoch {point.epoch} had used, since it was saved "
-            "with other loaders. That epoch starts again from its beginning.",
-            StreamkitWarning,
-            stacklevel=1,
-        )
-    done = point.done if point.done and is_known else None
+    stateful = [loader for loader in others if hasattr(loader, "load_state_dict")]
+    wrapped = [
+        reader.cursor if isinstance(reader, StreamingDataLoader) else reader.data_cursor
+        for reader in readers
+        if reader not in loaders
+    ]
+    chosen = {cursor.chosen for cursor in [*wrapped, *(loader.cursor for loader in loaders)]}
+    is_told_to_restart, is_known = chosen == {Position(point.epoch)}, len(point.loaders) == len(loaders)
+    if point.done and not is_known and not is_told_to_restart:
+        raise _unknown_samples(point, "was saved with other loaders")
+    restarts = not is_known or (is_told_to_restart and wrapped and not stateful)
+    done = None if restarts else point.done or None
     # At the start of any epoch but the first, Lightning makes new iterators by itself.
     with internals.loaders_stopped(trainer, restart=bool(done) or not point.epoch):
-        stateful = [loader for loader in others if hasattr(loader, "load_state_dict")]
         if is_known:
             for loader, state in zip(stateful, others_states, strict=False):
                 loader.load_state_dict(state)
-        for reader in readers:
-            if reader not in loaders:
-                _resume_wrapped_reader(
-                    reader.cursor if isinstance(reader, StreamingDataLoader) else reader.data_cursor, point
-                )
+        for cursor in wrapped:
+            if done and cursor.chosen is None:
+                raise _unknown_samples(point, "a plain DataLoader, or any other around ours, keeps no place")
+            cursor.go_to(cursor.chosen or Position(point.epoch))
     if done is None:
         internals.go_to(trainer, point, None)
         begin_epoch(trainer, [] if point.done else point.loaders)
@@ -98,13 +98,11 @@ def resume_from(
             loader.cursor.go_to(Position(loader.cursor.position.epoch + 1))
 
 
-def _resume_wrapped_reader(cursor: Cursor, point: ResumePoint) -> None:
-    """Place the cursor of a reader that another loader wraps. Only an epoch's start is known for it."""
-    if point.done and cursor.chosen is None:
-        raise StateError(
-            f"The checkpoint lies within epoch {point.epoch}, and a plain DataLoader, or any other loader "
-            "around ours, does not say which samples it had served. Give the Trainer a "
-            "streamkit.StreamingDataLoader itself: it starts this epoch again, and resumes exactly from "
-            "later checkpoints. Or resume from the end of an epoch."
-        )
-    cursor.go_to(cursor.chosen or Position(point.epoch))
+def _unknown_samples(point: ResumePoint, cause: str) -> StateError:
+    return StateError(
+        f"The checkpoint lies within epoch {point.epoch}, and {cause}, so samples would be repeated or lost. "
+        "Resume from the end of an epoch. Or, to start this epoch again, call "
+        f"`set_epoch({point.epoch})` on each streamkit loader or dataset for training, before `fit` or in "
+        "`train_dataloader`. Give the Trainer a streamkit.StreamingDataLoader itself, and later checkpoints "
+        "resume exactly."
+    )

@@ -316,8 +316,10 @@ class Wrapper:
 
 @pytest.mark.parametrize(("other", "workers"), [(DataLoader, 0), (DataLoader, 2), (Wrapper, 0)])
 def test_another_loader_resumes_between_epochs_and_is_refused_within_one(rows, other, workers):
-    def run(path=None, kind=other, callbacks=()):
+    def run(path=None, kind=other, callbacks=(), epoch=None):
         module, dataset = Recorder(), sk.StreamingDataset(rows, split="train", shuffle=True, epoch_size=32)
+        if epoch is not None:
+            dataset.set_epoch(epoch)
         options = {"max_epochs": 3, "limit_val_batches": 0, "callbacks": [*callbacks]}
         trainer(**options).fit(
             module, kind(dataset, 8, num_workers=workers), ckpt_path=path, weights_only=True
@@ -328,8 +330,11 @@ def test_another_loader_resumes_between_epochs_and_is_refused_within_one(rows, o
     assert run("all/epoch-end") == whole[64:]
     with pytest.raises(sk.StateError, match="a streamkit.StreamingDataLoader itself"):
         run("all/batch-2")
-    with pytest.warns(sk.StreamkitWarning, match="epoch 1 had used"):
-        assert run("all/batch-2", sk.StreamingDataLoader) == whole[32:]
+    for epoch in (None, 0):
+        with pytest.raises(sk.StateError, match=r"saved with other loaders.*set_epoch\(1\)"):
+            run("all/batch-2", sk.StreamingDataLoader, epoch=epoch)
+    for kind in (other, sk.StreamingDataLoader):
+        assert run("all/batch-2", kind, epoch=1) == whole[32:]
 
 
 @pytest.mark.parametrize("name", ["batch-1", "epoch-end"])
@@ -384,14 +389,33 @@ class Stateful(torch.utils.data.DataLoader):
         raise NotImplementedError
 
 
+class FromEpochOne(StreamingDataModule):
+    def train_dataloader(self):
+        loader = super().train_dataloader()
+        loader.set_epoch(1)
+        return loader
+
+
 @pytest.mark.parametrize("loader", [torch.utils.data.DataLoader, Stateful])
-def test_swapping_the_datamodule_within_an_epoch_starts_it_again_and_says_so(rows, loader):
+def test_swapping_the_datamodule_within_an_epoch_is_refused_until_told_to_start_it_again(rows, loader):
     plain = loader(sk.LocalDataset(rows, "train"), batch_size=8)
     trainer(max_epochs=2, callbacks=[SaveEverywhere()]).fit(Recorder(), plain)
     whole = fit(data(rows))
-    with pytest.warns(sk.StreamkitWarning, match="epoch 1 had used"):
-        assert ids(fit(data(rows), "all/batch-2").seen) == ids(whole.seen)[SAMPLES:]
+    with pytest.raises(sk.StateError, match=r"other loaders.*set_epoch\(1\).*`train_dataloader`"):
+        fit(data(rows), "all/batch-2")
+    assert ids(fit(FromEpochOne(rows, batch_size=8), "all/batch-2").seen) == ids(whole.seen)[SAMPLES:]
     assert ids(fit(data(rows), "all/epoch-end", max_steps=1000).seen) == ids(whole.seen)[2 * SAMPLES :]
+
+
+@pytest.mark.parametrize("limit", [None, 3])
+def test_another_loaders_checkpoints_from_the_end_of_an_epoch_load(rows, limit):
+    plain, saver = DataLoader(sk.LocalDataset(rows, "train"), batch_size=8), ModelCheckpoint("best")
+    options = {"limit_train_batches": limit, "limit_val_batches": 0}
+    run = trainer(max_epochs=2, callbacks=[SaveEverywhere(), saver], enable_checkpointing=True, **options)
+    run.fit(Recorder(), plain)
+    run.save_checkpoint("after")
+    for path in (f"all/batch-{limit or BATCHES}", "all/epoch-end", saver.best_model_path, "after"):
+        assert {line["epoch"] for line in fit(data(rows), path, max_epochs=3, **options).seen} == {2}
 
 
 @pytest.mark.parametrize("checkpoint", ["batch-2", "epoch-end"])
