@@ -21,7 +21,13 @@ from streamkit.stores import Location, Options, Store, open_store
 from streamkit.threads import threaded
 from streamkit.tools.datasets import passed_over, progress_bar
 from streamkit.write.commit.lock import PublishLock
-from streamkit.write.commit.permission import SHARES, check_copy, check_neighbours, neighbour_notes
+from streamkit.write.commit.permission import (
+    SHARES,
+    check_copy,
+    check_neighbours,
+    neighbour_notes,
+    staying_splits,
+)
 from streamkit.write.commit.transaction import Mode, Transaction, current_index, overtaken
 
 
@@ -84,6 +90,12 @@ def _copy_datasets(source: Store, datasets: Datasets, dest: Store, overwrite: bo
     }
     shares = max((index.metadata.get(SHARES, {}) for _, index in datasets.values()), key=len)
     check_neighbours(dest, datasets, shares, mode)
+    if staying := staying_splits(dest, datasets, shares, mode):
+        from streamkit.write.plan.leaks import Arriving
+
+        for name, dataset in datasets.items():
+            if copies[name].current != dataset[1]:
+                Arriving.stored(name, *dataset).refuse_leaks(staying)
     lock = PublishLock([dest, *(copy.stores[0] for copy in copies.values())])
     # Others' shards are named by number alone, so a rival's could take their place during the copy.
     named_by_content = all(is_own_name(shard.stored.name) for shard in chain(*shards.values()))

@@ -14,7 +14,8 @@ from streamkit.errors import ConfigError, SampleError
 from streamkit.mds.classes import joined
 from streamkit.mds.index import Index
 from streamkit.mds.meaning import Meaning
-from streamkit.order.hashing import Hashes
+from streamkit.mds.schema import Schema
+from streamkit.order.hashing import Hashes, Ints
 from streamkit.progress import say
 from streamkit.sources.base import KeyOrigin, Source, own_key
 from streamkit.sources.files.names import printable
@@ -28,6 +29,7 @@ from streamkit.write.commit.permission import (
     check_neighbours,
     other_splits,
     shares_for_append,
+    staying_splits,
     stored_splits,
 )
 from streamkit.write.commit.transaction import Mode, OnConflict, Transaction
@@ -44,6 +46,7 @@ from streamkit.write.plan.workforce import Workforce
 
 if TYPE_CHECKING:
     from streamkit.write.plan.appending import Appending
+    from streamkit.write.plan.leaks import Arriving
 
 #: In the metadata: for each append of a source with made-up keys, the number that they began at.
 _FIRST_KEYS = "first_keys"
@@ -164,6 +167,34 @@ class Upload:
                 if len(indices) < len(split.samples) or replaced or overrules:
                     split.restrict_to(samples_of(source, indices), replaced, is_whole=on_conflict != "keep")
                     split.cut(source, self.probe.changes, notes, split.plan.broken)
+        self._refuse_leaks(options["split"])
+
+    def _refuse_leaks(self, shares: Mapping[str, float] | None) -> None:
+        """Refuse to write samples that a split which stays has too."""
+        unfinished = [split for split in self.splits.values() if not split.finished]
+        roots = self.roots if unfinished else ()
+        staying = [own for root in roots for own in staying_splits(root, self.splits, shares, self.mode)]
+        for schema in dict.fromkeys(split.found.schema for split in unfinished) if staying else ():
+            self._arriving([split for split in unfinished if split.found.schema == schema]).refuse_leaks(
+                staying
+            )
+
+    def _arriving(self, splits: Sequence[SplitUpload]) -> Arriving:
+        """The samples of some splits that have the same columns."""
+        from streamkit.write.plan.leaks import Arriving
+        from streamkit.write.plan.survey import survey
+
+        encoder = self._encoder(splits[0])
+        indices = np.sort(np.concatenate([split.samples.indices() for split in splits]))
+
+        def digests(places: Ints, schema: Schema) -> Hashes:
+            return survey(
+                self.source, indices[places], encoder.maker, encoder, self.workforce, schema
+            ).digests
+
+        has_keys = "key" in encoder.schema.names and self._key_origin is not KeyOrigin.COUNTED
+        keys, names = self._keys[indices] if has_keys else None, [split.name for split in splits]
+        return Arriving(names, len(indices), encoder.schema, splits[0].plan.metadata, keys, digests)
 
     def _appending(self, stored: Mapping[str, tuple[Store, Index]]) -> Appending | None:
         """What compares the source with the `stored` splits. None if those have no keys."""

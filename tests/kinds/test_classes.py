@@ -54,7 +54,6 @@ def test_a_mix_renumbers_masks_of_classes_and_keeps_names_that_come_twice(tmp_pa
     assert [sample["mask"].tolist() for sample in mix] == [[[0, 1, 2, 255]], [[0, 2, 1, 255]]]
 
 
-@pytest.mark.filterwarnings("ignore:.*is from an earlier upload")
 @pytest.mark.parametrize("place", [lambda out, name: (out, name), lambda out, name: (out / name, None)])
 def test_splits_that_come_one_at_a_time_or_are_overwritten_share_their_numbers(folders, out, place):
     for name, classes in [("train", "cat dog emu"), ("val", "dog fox"), ("train", "ant dog fox")]:

@@ -13,7 +13,17 @@ import torch
 import streamkit as sk
 from streamkit.stores import open_store
 from tests.support.extras import need_module
-from tests.support.uploads import by_key, contents, convert, pair_files, put, run, samples, text_files
+from tests.support.uploads import (
+    by_key,
+    contents,
+    convert,
+    pair_files,
+    picture,
+    put,
+    run,
+    samples,
+    text_files,
+)
 
 
 class Noisy(torch.utils.data.Dataset):
@@ -174,15 +184,69 @@ def test_overwriting_with_fewer_splits_leaves_no_leak(out):
     assert len(by_key(out, "train") | by_key(out, "val")) == 40
 
 
-def test_splits_from_other_sources_are_kept_and_named(out):
-    with warnings.catch_warnings(action="error"):
-        convert(ROWS[:5], out, split="test")
-        convert(ROWS[5:], out, split="train=.5,val=.5")
-    with pytest.warns(sk.StreamkitWarning, match="test is from an earlier upload, and stays"):
-        convert(ROWS[5:], out, split="train=.8,val=.2", mode="overwrite")
-    with pytest.warns(sk.StreamkitWarning, match="(train|val) is from an earlier upload"):
-        convert(ROWS[:3], out, split="test", mode="overwrite")
-    assert len(by_key(out, "test")) == 3 and len(by_key(out, "train") | by_key(out, "val")) == 35
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "form",
+    [
+        list,
+        iter,
+        lambda rows: [{"n": row["n"]} for row in rows],
+        lambda rows: [(row["n"],) for row in rows],
+        lambda rows: [row | {"key": str(row["n"])} for row in rows],
+    ],
+    ids=["keys", "generator", "counted", "tuples", "numbers"],
+)
+def test_a_split_from_an_earlier_upload_stays_only_if_it_has_other_samples(out, form):
+    convert(form(ROWS[-5:]), out, split="test")
+    for mode in ("create", "overwrite"):
+        before = contents(out)
+        with pytest.raises(
+            sk.ConfigError, match="test is from an earlier upload.*in train or val too.*leave"
+        ):
+            convert(form(ROWS), out, split="train=.5,val=.5", mode=mode)
+        assert contents(out) == before
+        convert(form(ROWS[:-5]), out, split="train=.8,val=.2", mode=mode)
+    with pytest.raises(sk.ConfigError, match="train is from an earlier upload.*in test too"):
+        convert(form(ROWS[:9]), out, split="test", mode="overwrite")
+    convert(form(ROWS[-3:]), out, split="test", mode="overwrite")
+    assert len(sk.StreamingDataset(out, split="test")) == 3
+    assert sum(len(sk.StreamingDataset(out, split=name)) for name in ("train", "val")) == 35
+    shutil.rmtree(out / "test")
+    assert sum(convert(form(ROWS), out, split="train=.5,val=.5", mode="overwrite").samples.values()) == 40
+
+
+def test_equal_keys_are_a_leak_unless_the_content_shows_other_samples(out):
+    convert(ROWS, out, split="a=.5,b=.5")
+    with pytest.raises(sk.ConfigError, match="a is from an earlier upload.*Their keys say so"):
+        convert(ROWS, out, split="test", cast={"n": "uint8"})
+    assert convert([row | {"n": -1 - row["n"]} for row in ROWS], out, split="test").samples == {"test": 40}
+
+
+def test_photos_are_known_by_their_content_whatever_number_their_class_has(src, out):
+    put(
+        src, {f"{name}/{name}{n}.png": picture([n, len(name)]) for name in ("cat", "horse") for n in range(6)}
+    )
+    convert(src, out, split="test")
+    put(src, {"ant/0.png": picture(99)})
+    with pytest.raises(sk.ConfigError, match="test is from an earlier upload"):
+        convert(src, out, split="train", mode="overwrite")
+    put(
+        src,
+        {f"{name}/{name}{n}.png": picture([n, len(name), 1]) for name in ("cat", "horse") for n in range(6)},
+    )
+    assert convert(src, out, split="train", mode="overwrite").samples == {"train": 13}
+
+
+def test_a_mirror_keeps_no_split_whose_samples_are_copied_into_another(out, tmp_path):
+    convert(ROWS, out, split="train=.5,val=.5")
+    convert(ROWS[:5], copy := tmp_path / "copy", split="test")
+    with pytest.raises(sk.ConfigError, match="copy/test is from an earlier upload"):
+        convert(ROWS, tmp_path / "new", split="train=.5,val=.5", mirrors=copy)
+    with pytest.raises(sk.ConfigError, match="copy/test is from an earlier upload"):
+        run("mirror", out, copy)
+    shutil.rmtree(copy / "test")
+    run("mirror", out, copy)
+    assert by_key(copy, "val") == by_key(out, "val")
 
 
 @pytest.mark.parametrize("mode", ["create", "append", "overwrite"])

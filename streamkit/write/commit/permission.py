@@ -64,6 +64,23 @@ def stored_splits(root: Store, transaction: Callable[[str], Transaction]) -> Dat
     }
 
 
+def staying_splits(
+    root: Store, names: Collection[str], shares: Mapping[str, float] | None, mode: Mode
+) -> list[tuple[Store, Index]]:
+    """The splits that stay beside `names`, and may have come from the same source.
+
+    A split that is named and new, beside others that were named, is taken at its word.
+    """
+    is_dealt_anew = mode == "overwrite" or len(shares or ()) > 1
+    others = [] if "" in names else [name for name in find_splits(root) if name not in names]
+    found = {name: current_index(root.child(name)) for name in others}
+    return [
+        (root.child(name), index)
+        for name, index in found.items()
+        if index and is_split(name, index) and (is_dealt_anew or SHARES in index.metadata)
+    ]
+
+
 def shares_for_append(
     stored: Datasets, asked: dict[str, float] | None, source_splits: Collection[str]
 ) -> dict[str, float] | None:
@@ -126,11 +143,6 @@ def neighbour_notes(
         parted = [other for other in names if other in earlier]
         if mode == "overwrite" and parted and not (shares and name in shares):
             raise _left_behind(url, parted)
-        if mode == "overwrite" or (earlier and earlier != shares and not (mode == "append" and parted)):
-            notes.append(
-                f"{url} is from an earlier upload, and stays as it is. If its samples came from the same "
-                f"source, they may be in {' or '.join(names)} too: delete it then."
-            )
     return notes
 
 

@@ -21,8 +21,8 @@ from streamkit.write.plan.survey import survey
 from streamkit.write.plan.workforce import Workforce
 
 #: Fewer equal samples may be chance.
-_FEWEST_MATCHES = 3
-_MOST_PROBED_SHARDS = 16
+FEWEST_MATCHES = 3
+MOST_PROBED_SHARDS = 16
 _GIVE_KEYS = "Append only the new samples, or write a new dataset whose samples have a `key` of their own."
 
 
@@ -43,14 +43,14 @@ class DuplicateFinder:
         for own in stored:
             ends = np.cumsum([shard.samples for shard in own.index.shards])
             lasts = sorted({min(version.shards, len(ends)) - 1 for version in own.index.history})
-            for last in {*lasts[: _MOST_PROBED_SHARDS // 2], *lasts[-_MOST_PROBED_SHARDS // 2 :]}:
+            for last in {*lasts[: MOST_PROBED_SHARDS // 2], *lasts[-MOST_PROBED_SHARDS // 2 :]}:
                 # An upload's last shard may be nearly empty.
                 start = min(
-                    ends[last] - own.index.shards[last].samples, max(ends[last] - 2 * _FEWEST_MATCHES, 0)
+                    ends[last] - own.index.shards[last].samples, max(ends[last] - 2 * FEWEST_MATCHES, 0)
                 )
                 digests = own.digests(np.arange(start, ends[last]), schema)
-                if np.isin(_occurring_once(digests), contents).sum() >= max(
-                    _FEWEST_MATCHES, len(digests) // 2 + 1
+                if np.isin(occurring_once(digests), contents).sum() >= max(
+                    FEWEST_MATCHES, len(digests) // 2 + 1
                 ):
                     raise ConfigError(
                         f"Part of the source is in {own.store.url} already, at other places, and without "
@@ -62,8 +62,8 @@ class DuplicateFinder:
         """Refuse if the `indices` differ from the `rows` that have their keys because rows have moved."""
         rows = rows[pc.match_substring_regex(own.names.take(rows).cast(pa.string()), r"(^|/)\d+$").to_numpy()]
         if (
-            len(rows) >= _FEWEST_MATCHES
-            and len(self._matching(own, rows, indices, self._schema_without())) >= _FEWEST_MATCHES
+            len(rows) >= FEWEST_MATCHES
+            and len(self._matching(own, rows, indices, self._schema_without())) >= FEWEST_MATCHES
         ):
             raise ConfigError(
                 f"The keys in {own.store.url} are the numbers of rows, and rows of the source have moved "
@@ -92,7 +92,7 @@ class DuplicateFinder:
 
         rows = np.flatnonzero(is_gone & np.isin(stored, names[indices]))
         shards = list(by_shard(own.index, rows).values())
-        probed = sum(map(len, shards[:_MOST_PROBED_SHARDS]))
+        probed = sum(map(len, shards[:MOST_PROBED_SHARDS]))
         found = among(rows[:probed])
         return among(rows) if len(found) and probed < len(rows) else found
 
@@ -111,9 +111,9 @@ class DuplicateFinder:
         if schema is None or not len(rows):
             return indices[:0]
         places, contents = self._in_source(indices, schema)
-        return np.unique(places[np.isin(contents, _occurring_once(own.digests(rows, schema)))])
+        return np.unique(places[np.isin(contents, occurring_once(own.digests(rows, schema)))])
 
 
-def _occurring_once(digests: Hashes) -> Hashes:
+def occurring_once(digests: Hashes) -> Hashes:
     values, counts = np.unique(digests, return_counts=True)
     return np.asarray(values[counts == 1])
