@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable, Sequence
 from enum import Enum
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from PIL import Image
 
 from streamkit.augment import kernels, pillow
 from streamkit.augment.kernels import Array
+from streamkit.augment.packed_image import PackedImage
 from streamkit.augment.resample import Resampler, resized
 from streamkit.augment.unscaled import Unscaled
 from streamkit.augment.window import PadMode, Window, as_packed, as_planes, bounds, is_packed, padded
@@ -134,10 +134,13 @@ class Canvas:
         self._planes, self.channels, self._info = planes, len(planes), {}
         self._factors = self._statistics = None
 
+    def as_image(self) -> PackedImage:
+        """An RGB image for Pillow's own routines, whose result `become` takes."""
+        return PackedImage(as_packed(self._window.read()), self._info)
+
     def become(self, image: Image.Image) -> None:
-        """Takes an RGB image that Pillow has made from this one."""
-        self._move_to(Window(partial(pillow.read, image), range(image.height), range(image.width)))
-        self._original, self._info = image, image.info
+        self._move_to(Window.over(PackedImage.pixels_of(image)))
+        self._info = image.info
 
     def unscaled(self) -> Unscaled | None:
         """In place of `finish`, if 8-bit RGB only remains to be scaled."""

@@ -17,10 +17,10 @@ from streamkit.augment import jit, kernels
 from streamkit.augment.canvas import Canvas, finished, tv_image_class
 from streamkit.augment.generators import Generators
 from streamkit.augment.kernels import Array
+from streamkit.augment.packed_image import acts_as_pillow_does
 from streamkit.augment.steps.base import ImageStep, TransformStep, altered, is_customised, registered_step
 from streamkit.augment.steps.policies import WarpingStep
 from streamkit.augment.steps.structure import ContainerStep
-from streamkit.augment.warp import warps_as_pillow_does
 from streamkit.errors import StreamkitWarning
 
 _FLOAT_TOLERANCE = 1e-4
@@ -86,9 +86,9 @@ def _try_container(step: ContainerStep) -> tuple[bool, str]:
 def _try_image_step(step: ImageStep) -> tuple[bool, str]:
     for kernel in (kernels.store, kernels.pack, kernels.unpack):  # a step may need them only beside another
         kernel.load()
-    if isinstance(step, WarpingStep) and not warps_as_pillow_does():
-        raise MismatchError("Pillow warps otherwise")
-    if not step.keeps_to_its_generators:  # so it cannot be tried; but all of it is its own, save the warp
+    if isinstance(step, WarpingStep) and not acts_as_pillow_does():
+        raise MismatchError("Pillow gives other pixels")
+    if not step.keeps_to_its_generators:  # so it cannot be tried; but the rest is its own code
         return True, "fused for Pillow"
     transform = _with_small_size(step.transform)
     trial = type(step)(transform)

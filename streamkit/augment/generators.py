@@ -43,6 +43,7 @@ class _Scratch(threading.local):
         self.values = array("f", [0])
         with torch.inference_mode(False):
             self.tensor = torch.frombuffer(self.values, dtype=torch.float32)
+            self.whole = torch.zeros(1, dtype=torch.int64, device="cpu")
 
 
 _scratch = _Scratch()
@@ -70,6 +71,17 @@ class Generators:
             return torch.empty(1).uniform_(low, high, generator=self.torch_generator).item()
         _scratch.tensor.uniform_(low, high, generator=self.torch_generator)
         return _scratch.values[0]
+
+    def log_uniform(self, low: float, high: float) -> float:
+        """The number that `torch.empty(1).uniform_(low, high).exp()` would hold."""
+        if torch.get_default_dtype() is not torch.float32:
+            return torch.empty(1).uniform_(low, high, generator=self.torch_generator).exp().item()
+        _scratch.tensor.uniform_(low, high, generator=self.torch_generator).exp_()
+        return _scratch.values[0]
+
+    def below(self, stop: int) -> int:
+        """The number that `torch.randint(stop, (1,))` would hold."""
+        return int(_scratch.whole.random_(0, stop, generator=self.torch_generator))
 
     def permutation(self, count: int) -> NDArray[np.int64]:
         return torch.randperm(count, generator=self.torch_generator).numpy()

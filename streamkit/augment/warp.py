@@ -1,106 +1,140 @@
-"""Pillow's affine warp to the last bit, on an image that libraries' own code can be given."""
+"""Kernels for what augmentation policies ask of Pillow, with its results to the last bit.
 
-import math
-from typing import Any
+They take and give packed RGB: a uint32 array of (height, width).
+"""
 
 import numpy as np
-from PIL import Image
 
-from streamkit.augment.jit import kernel
-from streamkit.augment.kernels import Array
-from streamkit.augment.pillow import to_pillow
+from streamkit.augment.jit import helper, kernel
+from streamkit.augment.kernels import Array, i32, index
 
-_SMOOTH = (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC)
+_PACKED = "Array(uint32, 2, 'C', readonly=True)"
+_BYTES = "Array(uint8, 2, 'C', readonly=True)"
+#: The nearest pixel is found with whole numbers that have this many bits after the point.
+PLACE_BITS = 16
 
 
-@kernel("void(Array(uint32, 2, 'C', readonly=True), float64[::1], boolean, uint32, uint32[:, ::1])")
-def warp(packed: Array, matrix: Array, is_cubic: bool, fill: int, out: Array) -> None:
-    """`matrix` takes each pixel's centre to its place in `packed`.
+@helper
+def _level(word: int, channel: int) -> float:
+    return float(i32(word >> (8 * channel & 31) & 255))
 
-    A shear or a shift lands exactly on the rows or on the columns, and then needs a quarter of the work.
+
+@helper
+def _cubic(a: float, b: float, c: float, d: float, share: float) -> float:
+    """From `b` toward `c`."""
+    return b + share * ((c - a) + share * ((2 * (a - b) + c - d) + share * (b - a - c + d)))
+
+
+@helper
+def _mix_across(words: Array, shares: Array, taps: int, out: Array) -> None:
+    """Each channel of the second row of `words`, moved toward the third by 1, 2 or 4 taps."""
+    for channel in range(3):
+        if taps == 4:
+            for x in range(len(shares)):
+                a, b = _level(words[0, x], channel), _level(words[1, x], channel)
+                c, d = _level(words[2, x], channel), _level(words[3, x], channel)
+                out[channel, x] = _cubic(a, b, c, d, shares[x])
+        elif taps == 2:
+            for x in range(len(shares)):
+                b, c = _level(words[1, x], channel), _level(words[2, x], channel)
+                out[channel, x] = b + (c - b) * shares[x]
+        else:
+            for x in range(len(shares)):
+                out[channel, x] = _level(words[1, x], channel)
+
+
+@helper
+def _mix_down(lines: Array, shares: Array, taps: int) -> None:
+    """The same for four lines of levels. The result replaces the second."""
+    for channel in range(3):
+        a, b, c, d = lines[0, channel], lines[1, channel], lines[2, channel], lines[3, channel]
+        if taps == 4:
+            for x in range(len(shares)):
+                b[x] = _cubic(a[x], b[x], c[x], d[x], shares[x])
+        elif taps == 2:
+            for x in range(len(shares)):
+                b[x] += (c[x] - b[x]) * shares[x]
+
+
+@helper
+def _locate(start: float, step: float, shift: float, size: int, pixels: Array, shares: Array) -> bool:
+    """Along one axis: the pixel before each place and the way from it to the next, or -2 if it is outside.
+
+    It returns whether any place lies between two pixels.
     """
+    is_between = False
+    for x in range(len(shares)):
+        place = step * (i32(x) + 0.5) + start + shift
+        pixel = np.floor(place - 0.5)
+        shares[x] = place - 0.5 - pixel
+        pixels[x] = i32(pixel if (place >= 0) & (place < size) else -2.0)
+        is_between |= shares[x] != 0
+    return is_between
+
+
+@kernel(f"void({_PACKED}, float64[::1], int64, uint32, uint32[:, ::1])")
+def warp(packed: Array, matrix: Array, taps: int, fill: int, out: Array) -> None:
+    """A bilinear (2 taps) or bicubic (4) warp. `matrix` takes each pixel's centre to its place in `packed`.
+
+    A row is made in several short loops, which vectorise. A shear or a shift lands exactly on the rows or
+    on the columns, and then needs one tap on that axis.
+    """
+    (height, width), count, source = packed.shape, out.shape[1], packed.reshape(-1)
+    left, top, right, below = np.empty(count, i32), np.empty(count, i32), np.empty(count), np.empty(count)
+    places, words, lines = (
+        np.empty(count, np.uint32),
+        np.empty((4, count), np.uint32),
+        np.empty((4, 3, count)),
+    )
+    for y in range(len(out)):
+        across = taps if _locate(matrix[1] * (y + 0.5), matrix[0], matrix[2], width, left, right) else 1
+        down = taps if _locate(matrix[4] * (y + 0.5), matrix[3], matrix[5], height, top, below) else 1
+        for row in range(down < 4, down + (down < 4)):
+            for column in range(across < 4, across + (across < 4)):
+                for x in range(count):
+                    line = min(max(i32(top[x] + row - 1), i32(0)), i32(height - 1))
+                    places[x] = line * width + min(max(i32(left[x] + column - 1), i32(0)), i32(width - 1))
+                for x in range(count):
+                    words[column, x] = source[places[x]]
+            _mix_across(words, right, across, lines[row])
+        _mix_down(lines, below, down)
+        for x in range(count):
+            red = i32(min(max(lines[1, 0, x], 0.0), 255.0))
+            green = i32(min(max(lines[1, 1, x], 0.0), 255.0))
+            blue = i32(min(max(lines[1, 2, x], 0.0), 255.0))
+            out[y, x] = fill if min(left[x], top[x]) == -2 else np.uint32(red | green << 8 | blue << 16)
+
+
+@kernel(f"void({_PACKED}, int64[::1], uint32, uint32[:, ::1])")
+def warp_to_nearest(packed: Array, matrix: Array, fill: int, out: Array) -> None:
+    """`matrix` is in fixed point, and takes each pixel's corner to its place."""
     height, width = packed.shape
-
-    def between(a: float, b: float, c: float, d: float, share: float) -> float:
-        """From `b` toward `c`."""
-        if not is_cubic:
-            return b + (c - b) * share
-        return b + share * ((c - a) + share * ((2 * (a - b) + c - d) + share * (b - a - c + d)))
-
-    def level(row: int, column: int, shift: int) -> float:
-        return float(np.int32(packed[np.uint64(row), np.uint64(column)] >> shift & 255))
-
-    def along(row: int, columns: tuple[int, int, int, int], shift: int, share: float) -> float:
-        b = level(row, columns[1], shift)
-        if share == 0:
-            return b
-        a, d = (level(row, columns[0], shift), level(row, columns[3], shift)) if is_cubic else (0.0, 0.0)
-        return between(a, b, level(row, columns[2], shift), d, share)
-
-    def around(middle: int, size: int) -> tuple[int, int, int, int]:
-        return max(middle - 1, 0), max(middle, 0), min(middle + 1, size - 1), min(middle + 2, size - 1)
-
-    for y in range(out.shape[0]):
+    for y in range(len(out)):
+        across, down = matrix[1] * y + matrix[2], matrix[4] * y + matrix[5]
+        step_across, step_down = matrix[0], matrix[3]
         for x in range(out.shape[1]):
-            across = matrix[0] * (x + 0.5) + matrix[1] * (y + 0.5) + matrix[2]
-            down = matrix[3] * (x + 0.5) + matrix[4] * (y + 0.5) + matrix[5]
-            if not (0 <= across < width and 0 <= down < height):
-                out[y, x] = fill
-                continue
-            left, top = math.floor(across - 0.5), math.floor(down - 0.5)
-            right, below = across - 0.5 - left, down - 0.5 - top
-            columns, rows, pixel = around(left, width), around(top, height), 0
-            for shift in range(0, 24, 8):
-                value = along(rows[1], columns, shift, right)
-                if below:
-                    first = along(rows[0], columns, shift, right) if is_cubic else 0.0
-                    last = along(rows[3], columns, shift, right) if is_cubic else 0.0
-                    value = between(first, value, along(rows[2], columns, shift, right), last, below)
-                pixel |= int(min(max(value, 0.0), 255.0)) << shift
-            out[y, x] = pixel
+            column = index((across + step_across * x) >> PLACE_BITS)
+            row = index((down + step_down * x) >> PLACE_BITS)
+            out[y, x] = packed[row, column] if column < index(width) and row < index(height) else fill
 
 
-class WarpingImage(Image.Image):
-    """An image like any other, but for the speed of `transform`, which `rotate` calls too."""
-
-    @staticmethod
-    def of(image: Image.Image) -> Image.Image:
-        """`image` itself, which nobody else may hold."""
-        image.__class__ = WarpingImage
-        return image
-
-    def _new(self, im: Any) -> Image.Image:
-        return self.of(super()._new(im))
-
-    def transform(
-        self,
-        size: Any,
-        method: Any,
-        data: Any = None,
-        resample: Any = 0,
-        fill: int = 1,
-        fillcolor: Any = None,
-    ) -> Image.Image:
-        is_smooth = method == Image.Transform.AFFINE and resample in _SMOOTH and self.mode == "RGB"
-        if not (is_smooth and fill == 1 and min(size) > 0 and data is not None and len(data) == 6):
-            return self.of(super().transform(size, method, data, resample, fill, fillcolor))
-        colour = int.from_bytes(Image.new("RGB", (1, 1), fillcolor or 0).tobytes(), "little")
-        packed = np.frombuffer(self.tobytes("raw", "RGBX"), np.uint32).reshape(self.height, self.width)
-        out = np.empty((size[1], size[0]), np.uint32)
-        warp(packed, np.array(data, np.float64), resample == Image.Resampling.BICUBIC, colour, out)
-        image = self.of(to_pillow(out))
-        image.info = self.info.copy()
-        return image
+@kernel(f"void({_PACKED}, Array(uint8, 1, 'C', readonly=True), uint32[:, ::1])")
+def look_up(packed: Array, table: Array, out: Array) -> None:
+    """`table` has the 256 new levels of each channel in turn."""
+    for y in range(len(out)):
+        for x in range(out.shape[1]):
+            word = packed[y, x]
+            green, blue = table[index(256 + (word >> 8 & 255))], table[index(512 + (word >> 16 & 255))]
+            out[y, x] = table[index(word & 255)] | green << 8 | blue << 16
 
 
-def warps_as_pillow_does() -> bool:
-    noise = np.random.default_rng(0)
-    image = Image.fromarray(noise.integers(0, 256, (19, 23, 3), np.uint8))
-    matrices = [(1, 0.3, 0, 0, 1, 0), (1, 0, 0, 0, 1, -2.25), (0.9, -0.4, 3.3, 0.4, 0.9, -4.1)]
-    calls = [
-        ((25, 18), Image.Transform.AFFINE, matrix, mode, 1, (9, 8, 7))
-        for matrix in matrices
-        for mode in _SMOOTH
-    ]
-    warping = WarpingImage.of(image.copy())
-    return all(warping.transform(*call).tobytes() == image.transform(*call).tobytes() for call in calls)
+@kernel(f"void({_BYTES}, uint8[:, ::1])")
+def smooth(rows: Array, out: Array) -> None:
+    """`ImageFilter.SMOOTH` on the bytes of packed rows. It leaves the border of `out` as it is."""
+    for y in range(1, len(rows) - 1):
+        for x in range(rows.shape[1] - 8):
+            total = 4 * rows[y, index(x + 4)]
+            for near in range(3):
+                line = y + near - 1
+                total += rows[line, x] + rows[line, index(x + 4)] + rows[line, index(x + 8)]
+            out[y, index(x + 4)] = i32(np.float32(i32(total)) * np.float32(1 / 13) + np.float32(0.5))

@@ -57,6 +57,29 @@ def test_warps_and_policies_are_exact(module, mode, name, arguments):
     exactly(fast, pillow(33, 41).copy, 20)
 
 
+@pytest.mark.parametrize("mode", MODES, ids=lambda mode: mode.value)
+@pytest.mark.parametrize("shape", [(375, 500), (3, 40_000)], ids=["a photo", "past fixed point"])
+def test_warps_of_large_images_are_exact(mode, shape):
+    fast = sk.compile_transform(v1.RandomAffine(180, (0.3, 0.3), (0.5, 2), 30, mode, fill=(1, 2, 3)))
+    exactly(fast, pillow(*shape).copy, 5)
+
+
+@both_versions
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("shape", [(75, 100), (8, 300), (300, 8)], ids=["usual", "wide", "tall"])
+@pytest.mark.parametrize(
+    "arguments", [{}, {"scale": (0.9, 1.0)}, {"scale": (2, 3), "ratio": (1, 2)}], ids=str
+)
+def test_random_crops_are_torchvisions_also_where_none_fits(module, dtype, shape, arguments):
+    torch.set_default_dtype(dtype)
+    try:
+        fast = sk.compile_transform(module.RandomResizedCrop(8, **arguments))
+        assert "fused for Pillow" in repr(fast)
+        exactly(fast, pillow(*shape).copy, 25)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 @both_versions
 @pytest.mark.parametrize(
     ("before", "after"), [((768, 1024), 512), ((30, 41), (224, 300)), ((9, 900), (8, 20))]

@@ -1,7 +1,10 @@
 """Steps that move pixels."""
 
+import functools
+import math
 from typing import Any
 
+import torch
 from PIL import Image
 
 from streamkit.augment.canvas import Canvas, ImageKind
@@ -14,6 +17,7 @@ _PILLOW_FILTERS = {
     Image.Resampling.BICUBIC: "bicubic",
     Image.Resampling.LANCZOS: "lanczos",
 }
+_CROP_TRIES = 10
 
 
 def _whole_numbers(value: Any, least: int) -> list[int]:
@@ -218,14 +222,28 @@ class RandomResizedCropStep(ResamplingStep):
         return never_empty and len(size) == 2 and self.can_resize(canvas, size[1])
 
     def paint(self, canvas: Canvas, rng: Generators) -> None:
-        transform = self.transform
-        if self.v2:
-            canvas.crop(**self.make_params(canvas, rng))
-        else:
-            canvas.crop(
-                *rng.call(transform.get_params, stand_in(canvas.shape), transform.scale, transform.ratio)
-            )
-        self.resize(canvas, tuple(transform.size))
+        canvas.crop(*self._draw_part(*canvas.shape[1:], rng))
+        self.resize(canvas, tuple(self.transform.size))
+
+    def _draw_part(self, height: int, width: int, rng: Generators) -> tuple[int, int, int, int]:
+        """Its top, left, height and width. torchvision's own draws drop the GIL three times as often."""
+        scale, ratio = self.transform.scale, self.transform.ratio
+        logs = self.transform._log_ratio.tolist() if self.v2 else _logs(torch.get_default_dtype(), *ratio)
+        for _ in range(_CROP_TRIES):
+            area, aspect = height * width * rng.uniform(scale[0], scale[1]), rng.log_uniform(*logs[:2])
+            rows, columns = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
+            if 0 < rows <= height and 0 < columns <= width:
+                return rng.below(height - rows + 1), rng.below(width - columns + 1), rows, columns
+        # The middle, in the nearest shape that is allowed.
+        rows = round(width / min(ratio)) if width / height < min(ratio) else height
+        columns = round(height * max(ratio)) if width / height > max(ratio) else width
+        return (height - rows) // 2, (width - columns) // 2, rows, columns
+
+
+@functools.lru_cache(typed=True)
+def _logs(default_dtype: torch.dtype, *numbers: float) -> list[float]:
+    """As torch rounds them, which depends on its default type."""
+    return torch.tensor(numbers).log().tolist()
 
 
 @fuses("timm.RandomResizedCropAndInterpolation")

@@ -2,17 +2,14 @@
 
 from typing import Any
 
-from PIL import Image
-
 from streamkit.augment.canvas import Canvas, ImageKind
 from streamkit.augment.generators import Generators
 from streamkit.augment.steps.base import ImageStep, fuses
-from streamkit.augment.warp import WarpingImage
 
 
 @fuses("RandAugment", "TrivialAugmentWide", "AutoAugment", "RandomRotation", "RandomAffine")
 class WarpingStep(ImageStep):
-    """The library's own code and draws, on an image that warps faster. Pillow's other routines are kept."""
+    """The library's own code and draws, on an image whose warps, tables and smoothing are kernels."""
 
     def covers(self, canvas: Canvas) -> bool:
         # v2 looks up a dict of fills by the image's exact type.
@@ -20,9 +17,7 @@ class WarpingStep(ImageStep):
         return canvas.kind is ImageKind.PILLOW and canvas.channels == 3 and has_one_fill
 
     def paint(self, canvas: Canvas, rng: Generators) -> None:
-        image = self.call(WarpingImage.of(canvas.finish().copy()), rng)
-        image.__class__ = Image.Image
-        canvas.become(image)
+        canvas.become(self.call(canvas.as_image(), rng))
 
     def call(self, value: Any, rng: Generators) -> Any:
         return rng.call(self.transform, value)
