@@ -201,8 +201,9 @@ def test_timms_and_open_clips_recipes():
     [
         [v1.ToTensor(), v1.Normalize([0.4], [0.3])],
         [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.4], [0.3])],
+        [v1.ToTensor(), v1.Normalize([0.4], [0.3]), v1.RandomErasing(0.5)],
     ],
-    ids=["v1", "v2"],
+    ids=["v1", "v2", "some erased"],
 )
 @pytest.mark.parametrize("colour", [[], [v1.ColorJitter(0.3)]], ids=["packed", "planes"])
 def test_workers_that_leave_the_last_conversion_to_the_batch_give_the_same_bits(

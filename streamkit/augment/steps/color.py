@@ -164,7 +164,7 @@ class _LazyTensor:
         return torch.Size(self._canvas.shape)
 
     def __setitem__(self, where: Any, patch: torch.Tensor) -> None:
-        torch.from_numpy(self._canvas.edit())[where] = patch
+        self._canvas.edit()[where] = patch.numpy()  # torch's copy would wake all its threads
 
 
 @fuses("timm.RandomErasing")

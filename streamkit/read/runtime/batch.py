@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from streamkit.augment.unscaled import Unscaled
 from streamkit.order.sequence import Order
@@ -29,12 +30,11 @@ class ChunkReply(NamedTuple):
     has_unscaled: bool
 
 
-def _unscaled_in(sample: Any, processor: BatchProcessor) -> Iterator[tuple[Path, Unscaled]]:
-    """The images in a sample that are still 8-bit pixels, with their paths."""
+def _last_images(sample: Any, processor: BatchProcessor) -> Iterator[tuple[Path, Any]]:
+    """A sample's values in the places where an image may still be 8-bit pixels, with their paths."""
     for path in {transform.unscaled_at for transform in processor.samples.transforms}:
-        value = path and value_or_none(sample, path)  # the path may be another stream's
-        if path and isinstance(value, Unscaled):
-            yield path, value
+        if path:
+            yield path, value_or_none(sample, path)  # the path may be another stream's
 
 
 class ChunkService:
@@ -59,7 +59,8 @@ class ChunkService:
         if collated:
             values = [processor.collate(result, rows, int(chunk.seeds[0]), memory)]
             result.stopwatch.lap("collate")
-        has_unscaled = any(path for sample in result.samples for path, _ in _unscaled_in(sample, processor))
+        images = (image for sample in result.samples for _, image in _last_images(sample, processor))
+        has_unscaled = any(isinstance(image, Unscaled) for image in images)
         note = replace(result, samples=[], columns={})
         return ChunkReply(note, [*result.columns], collated, counts, has_unscaled), values
 
@@ -98,16 +99,27 @@ class PendingBatch:
         result.columns = dict(zip(reply.columns, values, strict=False))
         result.samples = values[len(reply.columns) :]
         if reply.has_unscaled:
-            for place, sample in enumerate(result.samples):
-                for path, image in _unscaled_in(sample, self._processor):
-                    row = self._memory.rows(rows.start + place, 1, path, image.nbytes)
-                    result.samples[place] = with_value(sample, path, image.scaled_into(row))
+            result.samples = [self._scaled(s, row) for row, s in enumerate(result.samples, rows.start)]
         for name, column in result.columns.items():
             if isinstance(column, np.ndarray):
                 target = self._memory.rows(rows.start, len(column), name, column.shape[1])
                 if column.ctypes.data != target.ctypes.data:  # too small to have been sent apart
                     target[:] = column
         return result
+
+    def _scaled(self, sample: Any, row: int) -> Any:
+        """The sample with its last image in the batch's memory, also if a step such as erasing scaled it."""
+        for path, image in _last_images(sample, self._processor):
+            if isinstance(image, Unscaled):
+                image = image.scaled_into(self._memory.rows(row, 1, path, image.nbytes))
+            elif type(image) is torch.Tensor and image.dtype == torch.float32 and not image.requires_grad:
+                planes = self._memory.rows(row, 1, path, image.nbytes).view(np.float32).reshape(image.shape)
+                planes[...] = image.numpy()
+                image = torch.from_numpy(planes)
+            else:
+                continue
+            sample = with_value(sample, path, image)
+        return sample
 
     def _place(self, rows: slice, reply: ChunkReply, value: int, nth: int, size: int) -> Bytes:
         """Where an array from a worker lands: in its rows of a block, which is then the stacked column."""
