@@ -159,7 +159,12 @@ class Upload:
             unplaced = []
             split.confirm_finished(self._encoder(split), self.workforce)
             # What an upload stored may have been changed since, and the source is then to have the last word.
-            overrules = split.finished and on_conflict == "replace" and "batch_size" not in options
+            restores = (
+                on_conflict == "add" and appending and len(appending.deleted(name, split.samples.indices()))
+            )
+            overrules = (
+                split.finished and (on_conflict == "replace" or restores) and "batch_size" not in options
+            )
             if appending and (overrules or not split.finished):
                 indices, replaced = appending.new_samples(
                     name, split.samples.indices(), self._encoder(split), on_conflict

@@ -1,6 +1,5 @@
 """What an append adds: the samples whose keys are not stored yet, each on the side where its key belongs."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -18,8 +17,6 @@ from streamkit.write.plan.duplicates import DuplicateFinder
 from streamkit.write.plan.stored import Overlap, StoredSamples
 from streamkit.write.plan.survey import survey
 from streamkit.write.plan.workforce import Workforce
-
-log = logging.getLogger("streamkit")
 
 _COMPARED = 32
 
@@ -92,6 +89,11 @@ class Appending:
             if columns <= set(zip(s.names, s.types, strict=True))
         }
 
+    def deleted(self, split: str, indices: Ints) -> Ints:
+        """Those of the `indices` whose keys the split has had, and has no longer."""
+        own = self.stored.get(split)
+        return indices[np.isin(self.keys[indices], np.setdiff1d(own.deleted_keys, own.keys) if own else [])]
+
     def new_samples(
         self, split: str, indices: Ints, encoder: SampleEncoder, on_conflict: OnConflict
     ) -> NewSamples:
@@ -115,6 +117,16 @@ class Appending:
         if own is None:
             return NewSamples(new, replaced)
         self._check_overlap(own, np.union1d(new, compared), encoder, on_conflict)
+        deleted = self.deleted(split, new if on_conflict != "add" else new[:0])
+        if len(deleted) and on_conflict != "keep":
+            # Their former content may be erased, so nothing tells a leftover from a mended sample.
+            raise ConfigError(
+                f"{len(deleted):,} of the source's samples were deleted from {own.store.url}, such as "
+                f"{self._source.key(int(deleted[0]))!r:.100}. Nothing was appended. Remove them from the "
+                "source, or pass on_conflict='keep' (--on-conflict) to leave them deleted; or 'add' to bring "
+                "them back."
+            )
+        new = np.setdiff1d(new, deleted)
         # Rows that have moved must be noticed even if the stored ones are kept.
         compared = compared[-_COMPARED:] if on_conflict == "keep" else compared
         changed, conflicting, conflicts = self._overlap(own, compared, encoder)
@@ -147,10 +159,10 @@ class Appending:
         keys = self.keys[indices]
         doubtful = indices[np.isin(keys, other.keys)]
         differing = self._overlap(other, doubtful, encoder).new
-        if own is None or np.isin(own.keys, other.keys).any():
+        if np.isin(own.keys, other.keys).any() if own else len(differing):
             # Splits that the source names may use one key for two samples, so only the content can tell.
             return np.setdiff1d(doubtful, differing)
-        if len(differing) and on_conflict != "keep":
+        if own and len(differing) and on_conflict != "keep":
             raise ConfigError(
                 f"{other.store.url} has {len(differing):,} key(s) with other content that the source would "
                 f"put in {own.store.url}, such as {self._source.key(int(differing[0]))!r:.100}. A key keeps "
@@ -163,15 +175,8 @@ class Appending:
     def _check_overlap(
         self, own: StoredSamples, indices: Ints, encoder: SampleEncoder, on_conflict: OnConflict
     ) -> None:
-        """Warn of deleted samples that return, and refuse batches that cannot be told apart."""
+        """Refuse batches that cannot be told apart."""
         keys = self.keys[indices]
-        returning = int((np.isin(keys, own.deleted_keys) & ~np.isin(keys, own.keys)).sum())
-        if returning:
-            log.warning(
-                "%d sample(s) that were deleted from %s are still in the source, and come back.",
-                returning,
-                own.store.url,
-            )
         if encoder.batch_size and on_conflict != "add" and np.isin(own.batch_keys(), keys).any():
             raise ConfigError(
                 f"Part of the source is in {own.store.url} already, but the transform returned no `key`, so "

@@ -1,8 +1,9 @@
 """Refuses to write samples into some splits while a split that stays beside them holds the same."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +28,7 @@ class Arriving:
     size: int
     schema: Schema
     #: Their index's, which says how they are divided, cast and resized.
-    metadata: dict[str, object]
+    metadata: Mapping[str, Any]
     keys: Hashes | None
     #: The digests of those at some indices, over some columns.
     digests: Callable[[Ints, Schema], Hashes]

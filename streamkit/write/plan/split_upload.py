@@ -160,7 +160,9 @@ class SplitUpload:
         """
         passed = len(self.samples) - len(samples)
         if passed:
-            self.notes.append(f"{passed:,} sample(s) for {self.url} are stored already, and are passed over.")
+            self.notes.append(
+                f"{passed:,} sample(s) for {self.url} are stored or deleted, and are passed over."
+            )
         # A checksum of these alone must not be taken for one of all, nor this upload for an earlier one.
         if self.found.content or self.finished or not is_whole:
             self.identity = fingerprint(self.identity, dataset_fingerprint(self.index))

@@ -8,7 +8,7 @@ import pytest
 
 import streamkit as sk
 from tests.support.uploads import by_key, contents, convert, picture, put, run, samples, shard_times
-from tests.write.changes.support import add_columns, append, delete, keys, row, update, write
+from tests.write.changes.support import add_columns, append, delete, keys, prune, row, update, write
 
 
 def photos(folder, numbers):
@@ -65,11 +65,36 @@ def test_made_up_keys_count_on_and_a_second_run_adds_nothing(out, form, split):
     assert stored() == {str(n): n for n in range(40) if n != 19}
 
 
-def test_a_deleted_sample_that_is_appended_again_is_announced(out, caplog):
-    write(out, range(5))
+@pytest.mark.parametrize("is_erased", [False, True])
+@pytest.mark.parametrize("split", [None, "train=0.5,val=0.5"])
+def test_a_deleted_sample_comes_back_only_when_it_is_asked_for(out, split, is_erased):
+    def stored():
+        return sorted(key for name in (["train", "val"] if split else [None]) for key in by_key(out, name))
+
+    write(out, range(8), split=split)
     delete(out, "key-3-")
-    append(out, range(6))
-    assert "1 sample(s) that were deleted from" in caplog.text and len(by_key(out)) == 6
+    if is_erased:
+        prune(out)
+    before = contents(out)
+    for choice in ("raise", "replace"):
+        with pytest.raises(sk.ConfigError, match="1 of the source's.*deleted.*'key-3-'.*'keep'.*'add'"):
+            append(out, range(10), on_conflict=choice)
+    assert contents(out) == before
+    append(out, [2, 8])
+    for _ in range(2):
+        append(out, range(10), on_conflict="keep")
+        assert stored() == [f"key-{n}-" for n in range(10) if n != 3]
+    for numbers in (range(10), range(10), range(8)):  # the last is the first upload, which is finished
+        append(out, numbers, on_conflict="add")
+        assert stored() == [f"key-{n}-" for n in range(10)]
+        delete(out, "key-3-")
+
+
+def test_a_deleted_sample_does_not_come_back_in_a_new_split(out):
+    write(out, range(5), split="train")
+    delete(out, "key-3-")
+    append(out, range(7), split="test")
+    assert by_key(out, "test").keys() == {"key-5-", "key-6-"}
 
 
 def test_a_list_that_has_grown_adds_its_end(out):

@@ -36,7 +36,7 @@ def test_a_later_sample_joins_its_group_or_its_key_even_after_those_were_erased(
     grouped, plain = split(out, group="patient"), split(out)
     delete(out, [f"key-{n}-" for n in range(0, 45, 3)])
     prune(out)
-    append(out, [*range(1, 90, 3), *range(0, 45, 3)])
+    append(out, [*range(1, 90, 3), *range(0, 45, 3)], on_conflict="add")
     now = split(out, group="patient")
     assert all(now[f"key-{n + 1}-"] == grouped[f"key-{n}-"] for n in range(0, 90, 3))
     assert plain.items() <= split(out).items()
