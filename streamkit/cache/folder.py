@@ -23,12 +23,12 @@ from itertools import filterfalse
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import platformdirs
 from xxhash import xxh3_64_hexdigest
 
 from streamkit import system
-from streamkit.cache import descriptors, leases, limits
+from streamkit.cache import descriptors, eviction
+from streamkit.cache.eviction import is_extract
 from streamkit.cache.waiting import attempts
 from streamkit.errors import CacheError, ConfigError, StreamkitError
 from streamkit.stores import Location
@@ -46,9 +46,6 @@ _LARGEST_MARGIN = 5 * GB
 _QUICK_TO_LIST = 256
 _TOTAL_BYTES, _DISK_BLOCK = 8, 4096
 _BRIEFLY, _CEILING_LASTS = 0.5, 5.0  # seconds
-_MOVED_LATELY = 5.0  # seconds, after which a download or a rank is no longer waited for
-#: Extracts cost a request for each few samples, so they outlast shards while they take under this share.
-_EXTRACTS_SHARE = 0.25
 _SHARE_OF_QUOTA = 0.8
 
 
@@ -74,10 +71,6 @@ def extract_of(name: str) -> str:
 def estimated(key: str, size: int) -> str:
     """The name of a shard whose size is not known until it is made. It is then charged as it is."""
     return f"{key}-0{size}"
-
-
-def _is_extract(name: str) -> bool:
-    return name.endswith("-0")
 
 
 def _default_base() -> str:
@@ -130,7 +123,7 @@ class CacheFolder:
         self.limit = limit
         self._own: frozenset[str] = frozenset()
         self._dataset = ""
-        self._announcement: limits.Announcement | None = None
+        self._announcement: eviction.Announcement | None = None
         #: The limit on the whole folder, as the last listing found it. Other jobs' limits may raise it.
         self._ceiling: float = limit or math.inf
         self._listed_at = 0.0
@@ -151,7 +144,7 @@ class CacheFolder:
 
     def _announce(self) -> None:
         if not (self._announcement and self._announcement.stands):
-            self._announcement = limits.Announcement(self.path, self.limit, self._dataset)
+            self._announcement = eviction.Announcement(self.path, self.limit, self._dataset)
 
     def file(self, name: str, kind: str = "shard") -> Path:
         return self.path / f"{name}.{kind}"
@@ -188,7 +181,7 @@ class CacheFolder:
 
     def _size(self, name: str) -> int:
         """The bytes of an extract, or of a shard whose name only estimates its size."""
-        if _is_extract(name):
+        if is_extract(name):
             return self._extract_size(name)
         with suppress(OSError):
             return self.file(name).stat().st_size
@@ -256,7 +249,7 @@ class CacheFolder:
             on_room()
             yield True
         finally:
-            self._release(name, fd, keep_part=_is_extract(name))
+            self._release(name, fd, keep_part=is_extract(name))
 
     @contextmanager
     def part(self, name: str, may_evict: bool) -> Iterator[FileTarget | None]:
@@ -388,7 +381,7 @@ class CacheFolder:
         """Every shard and extract in the cache."""
         files = self._list()
         paths = {name: self.file(name) for name in files["shard"]}
-        paths |= {name: self.file(name, "part") for name in filter(_is_extract, files["part"])}
+        paths |= {name: self.file(name, "part") for name in filter(is_extract, files["part"])}
         return [
             CachedShard(system.label(path, self.SOURCE) or "(source not recorded)", self._charge([name]))
             for name, path in paths.items()
@@ -471,7 +464,8 @@ class CacheFolder:
             if used + size > capacity:
                 spare = self.capacity(used) // 100 if many else 0
                 names = [other for other in evictable if other != name]
-                return self._choose(names, files, capacity, used + size - capacity, spare, needed)
+                choice = eviction.Choice(files, self.file, self._charge)
+                return choice.victims(names, capacity, used + size - capacity, spare, needed)
         if many:
             system.write_at(lock, (used + size).to_bytes(_TOTAL_BYTES), 0)
         else:
@@ -484,72 +478,17 @@ class CacheFolder:
         Beside a job with a larger limit, its own covers its own shards alone, and the larger covers all.
         """
         limit = self.limit or math.inf
-        larger = [job for job in limits.running(self.path, files["other"]) if job.size > limit]
+        larger = [job for job in eviction.running(self.path, files["other"]) if job.size > limit]
         beside_others = limit + self._charge(_entries(files) - self._own) if larger else limit
         if any(job.dataset == self._dataset for job in larger):
             beside_others = math.inf
         self._ceiling = min(beside_others, max((job.size for job in larger), default=limit))
         # The room that downloads have claimed may still show as free, and each will fill its last block.
-        arriving = (files["claim"] | set(filterfalse(_is_extract, files["part"]))) - files["shard"]
+        arriving = (files["claim"] | set(filterfalse(is_extract, files["part"]))) - files["shard"]
         claimed = self._charge(arriving) + _DISK_BLOCK * len(arriving)
         capacity = self.capacity(used - claimed, self._ceiling)
         evictable = (files["shard"] | files["part"]) - files["claim"]
         return capacity, list(evictable & self._own if larger and capacity == beside_others else evictable)
-
-    def _choose(
-        self, names: list[str], files: _Files, capacity: int, excess: int, spare: int, needed: bool
-    ) -> list[str] | None:
-        """Those of `names` to evict: enough to free `excess` bytes, and `spare` more if harmless.
-
-        As in Belady's algorithm, what will be read last goes first. Gives None if too little can be freed.
-        """
-        if self._must_let_others_catch_up(files):
-            return None
-        distance, kept = leases.rate(names, map(self._read, files["lease"]))
-        sizes = np.array([self._charge([name]) for name in names], np.int64)
-        is_extract = np.array(list(map(_is_extract, names)), bool)
-        spared = is_extract & (sizes[is_extract].sum() <= _EXTRACTS_SHARE * capacity)
-        age = np.zeros(len(names))
-        for place in np.flatnonzero(np.isinf(distance))[:64]:  # a sample of the unwanted is enough
-            with suppress(OSError):
-                age[place] = -self.file(names[place]).stat().st_mtime
-        # Any other part is mostly empty room.
-        filled = is_extract | np.array([name in files["shard"] for name in names], bool)
-        victims, freed = [], 0
-        for place in np.lexsort((-age, age == 0, -distance, spared, filled, kept)):
-            is_precious = kept[place] or spared[place]
-            if freed >= excess + (0 if is_precious else spare):
-                break
-            if (is_precious and not needed) or (kept[place] and self._is_downloading(files)):
-                break
-            victims.append(names[place])
-            freed += sizes[place]
-        return victims if freed >= excess else None
-
-    def _is_downloading(self, files: _Files) -> bool:
-        """Whether a download is moving, whose shard may be a better one to evict."""
-        return any(
-            _moved_lately(self.file(name, kind)) for name in files["claim"] for kind in ("claim", "part")
-        )
-
-    def _must_let_others_catch_up(self, files: _Files) -> bool:
-        """Whether this process is so far ahead of another rank that it would evict what that one needs."""
-        ours, theirs = list[leases.Progress](), list[leases.Progress]()
-        for name in files["lease"]:
-            path = self.file(name, "lease")
-            progress = leases.Progress.of(self._read(name))
-            if progress and descriptors.is_ours(path):
-                ours.append(progress)
-            elif progress and _moved_lately(path):
-                theirs.append(progress)
-        return any(own.outruns(other) for own in ours for other in theirs)
-
-    def _read(self, lease: str) -> bytes:
-        """The contents of a lease, or nothing if it has gone."""
-        try:
-            return system.read_locked(self.file(lease, "lease"))
-        except OSError:
-            return b""
 
     def _busy_claim(self, size: int) -> Path:
         """A claim whose end may make room. With none, only leases can be in the way, and they yield."""
@@ -566,9 +505,3 @@ class CacheFolder:
             for name in files["lease"]:
                 system.remove(self.file(name, "lease"), missing_ok=True)
         return self.path / "nothing"
-
-
-def _moved_lately(path: Path) -> bool:
-    with suppress(OSError):
-        return abs(time.time() - path.stat().st_mtime) < _MOVED_LATELY
-    return False
