@@ -27,10 +27,19 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_collection_finish():
-    """The imported modules are most of the heap. Collections in the tests, and in their forks, skip them."""
-    gc.collect()
-    gc.freeze()
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imported modules are most of the heap, and hardly any is garbage.
+
+    So it is searched once, when they are all in. Collections in the tests, and in their forks, skip them.
+    """
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_runtest_setup(item):
@@ -77,6 +86,7 @@ def bucket(request):
 @pytest.fixture
 def drive(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))  # where processes share the quota
+    monkeypatch.setenv("no_proxy", "127.0.0.1")  # or `requests` searches the environment for each request
     with drive_server() as server:
         yield server
 

@@ -1,6 +1,7 @@
 """A folder served over HTTP on loopback, counting what it sends."""
 
 import contextlib
+import os
 import re
 import threading
 import time
@@ -19,6 +20,15 @@ class Sent(NamedTuple):
     at: float  # by `time.monotonic`
 
 
+def _read(path, span):
+    """The bytes that are asked for, and the status of the file that they came from."""
+    with open(path, "rb") as file:
+        status = os.fstat(file.fileno())
+        start, stop = (int(span[1]), min(int(span[2]) + 1, status.st_size)) if span else (0, status.st_size)
+        file.seek(start)
+        return file.read(max(stop - start, 0)), status
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -32,20 +42,19 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self, body=True):
         name = unquote(self.path.partition("?")[0]).lstrip("/")
         path = self.server.folder / name
+        span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         try:
-            data, stamp = path.read_bytes(), path.stat().st_mtime_ns
+            data, status = _read(path, span)
         except OSError:
             self.send_response(404)
             self.send_header("Content-Length", "0")
             self.end_headers()
             return
-        span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         self.send_response(206 if span else 200)
         if span:
-            self.send_header("Content-Range", f"bytes {span[1]}-{span[2]}/{len(data)}")
-            data = data[int(span[1]) : int(span[2]) + 1]
+            self.send_header("Content-Range", f"bytes {span[1]}-{span[2]}/{status.st_size}")
         self.send_header("Content-Length", str(len(data)))
-        self.send_header("ETag", f'"{stamp}"')
+        self.send_header("ETag", f'"{status.st_mtime_ns}"')
         self.end_headers()
         if body:
             self.server.sent.append(Sent(name, len(data), bool(span), time.monotonic()))

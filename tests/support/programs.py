@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from tests.support.extras import need_module, need_program
-from tests.support.servers import BUCKET, Bucket, free_port, serving
+from tests.support.servers import BUCKET, Bucket, free_port, serving, share_s3_models
 
 _SEAWEED_PORTS = [
     f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
@@ -35,6 +35,7 @@ http {{
 def seaweed_server():
     """A real S3 server, which checks signatures."""
     weed, s3fs = need_program("weed"), need_module("s3fs")
+    share_s3_models()
     ports = {name: free_port() for name in _SEAWEED_PORTS}
     key, secret, port = "seaweed-access-key", "seaweed-secret-key", ports["s3.port"]
     user = {"name": "test", "credentials": [{"accessKey": key, "secretKey": secret}], "actions": ["Admin"]}

@@ -90,10 +90,20 @@ def gcs_server():
         yield Bucket(f"gs://{BUCKET}", options, port, process)
 
 
+@functools.cache
+def share_s3_models():
+    """Have botocore parse its megabytes of JSON once, as for the clients of one session, not for each."""
+    from botocore.loaders import JSONFileLoader
+
+    load = functools.cache(functools.partial(JSONFileLoader.load_file, JSONFileLoader()))
+    JSONFileLoader.load_file = staticmethod(load)
+
+
 @contextlib.contextmanager
 def s3_server():
     import s3fs
 
+    share_s3_models()
     port = free_port()
     with serving([script("moto_server"), "-H", "127.0.0.1", "-p", str(port)], port) as process:
         options = {

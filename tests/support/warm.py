@@ -133,9 +133,11 @@ def _run(first, *rest):
 
 def _serve(listener, stand_in):
     runpy.run_path(str(Path(__file__).with_name("loopback.py")))["confine"]()
+    gc.disable()  # the imports make hardly any garbage
     for name in _PRELOADED:
         importlib.import_module(name)
     gc.freeze()  # or each child's collections would copy the whole heap
+    gc.enable()
     received, numbers, arguments, environment, folder = _forked_request(socket.socket(fileno=int(listener)))
     _renumber(received, numbers)
     os.environ.clear()
