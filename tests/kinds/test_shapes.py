@@ -2,6 +2,7 @@
 
 import io
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from PIL import Image, ImageOps
 from torchvision.transforms import v2
 
 import streamkit as sk
+from streamkit.augment import check
 from tests.support.uploads import convert, put
 
 #: Each shape has a band of the photo to itself, so that it is found however the photo is cut.
@@ -34,6 +36,25 @@ GEOMETRY = {
     "shift": v2.RandomAffine(0, translate=(0.3, 0.3)),
     "turn": v2.RandomChoice([v2.RandomRotation((90, 90), expand=True), v2.Identity()]),
 }
+
+
+@pytest.fixture(scope="module", autouse=True)
+def each_step_is_tried_once():
+    """Every dataset checks its steps on made-up images, which takes most of these tests' time.
+
+    The verdict depends on the step's arguments, and on whether a later step magnifies its rounding.
+    """
+    verdicts, try_step = {}, check._try_image_step
+
+    def once(step):
+        magnified = [any(later.magnifies(eight_bit) for later in step.later) for eight_bit in (False, True)]
+        if (key := pickle.dumps((step.transform, magnified))) not in verdicts:
+            verdicts[key] = try_step(step)
+        return verdicts[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(check, "_try_image_step", once)
+        yield
 
 
 def scene(rng):
@@ -134,10 +155,8 @@ def test_boxes_and_masks_lie_on_their_objects(
     size = tuple(side * (resize or 96) // 96 for side in photo.size)
     row = plain.catalog().to_pylist()[0]
     assert plain[0][image].size == (row[f"{image}_width"], row[f"{image}_height"]) == size
-    assert (
-        plain.with_options(decode_images="tensor")[0][image].permute(1, 2, 0).tolist()
-        == np.asarray(plain[0][image]).tolist()
-    )
+    as_tensor = plain.with_options(decode_images="tensor")[0][image]
+    assert np.array_equal(as_tensor.permute(1, 2, 0).numpy(), np.asarray(plain[0][image]))
 
     dropping = [] if layout == "folders" else [v2.SanitizeBoundingBoxes()]
     recipe = v2.Compose(
