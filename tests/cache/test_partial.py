@@ -180,6 +180,15 @@ def test_ranges_come_from_a_mirror_when_the_first_store_is_down(server):
         assert epoch(view) == list(range(0, COUNT, 50)) and server.shard_bytes <= 1.2 * view.size * SAMPLE
 
 
+def scribble_on(file):
+    """Zeroes the first bytes that a sparse file holds. Filling a hole would be the test's own use of disk."""
+    try:
+        start = os.lseek(file.fileno(), 0, os.SEEK_DATA)
+    except OSError:  # it holds nothing yet
+        return
+    os.pwrite(file.fileno(), bytes(min(9000, os.lseek(file.fileno(), start, os.SEEK_HOLE) - start)), start)
+
+
 @pytest.mark.parametrize("harm", ["delete", "scribble", None])
 def test_ranks_share_partial_shards_in_a_small_cache_that_is_harmed(server, data, tmp_path, harm):
     limit = size_of(data) // 6
@@ -193,7 +202,7 @@ def test_ranks_share_partial_shards_in_a_small_cache_that_is_harmed(server, data
             barrier.wait(PATIENCE)
             for path in tmp_path.glob("*/*-0.part") if harm and not rank and step % 16 == 1 else ():
                 with suppress(FileNotFoundError), path.open("r+b") as file:
-                    path.unlink() if harm == "delete" else file.write(bytes(9000))
+                    path.unlink() if harm == "delete" else scribble_on(file)
         return seen
 
     with watched(tmp_path) as totals:
