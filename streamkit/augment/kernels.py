@@ -23,6 +23,8 @@ _BRIGHTNESS, _CONTRAST, _SATURATION, _HUE = range(4)
 WEIGHT_BITS = 22
 
 _LANES = 256
+_STRIP_ROWS = 128
+_WORDS = "Array(uint32, 2, 'A', readonly=True)"
 _PLANES = "float32[:, :, ::1]"
 _PIXELS = "float32[:, ::1]"  # planes with each channel in one line
 _TAPS = "int32[::1], int32[::1]"
@@ -278,8 +280,8 @@ def pack(planes: Array, out: Array) -> None:
             out[y, x] = i32(planes[0, y, x]) | i32(planes[1, y, x]) << 8 | i32(planes[2, y, x]) << 16
 
 
-@kernel("void(Array(uint32, 2, 'A', readonly=True), uint32[:, ::1])")
-def transpose(words: Array, out: Array) -> None:
+@helper
+def _transpose(words: Array, out: Array) -> None:
     height, width = words.shape
     whole = height - height % 8
     for top in range(0, whole, 8):
@@ -291,9 +293,15 @@ def transpose(words: Array, out: Array) -> None:
             out[x, y] = words[y, x]
 
 
-@kernel(f"void(Array(uint8, 2, 'C', readonly=True), {_TAPS}, int32[:, ::1], int32[::1], uint8[:, ::1])")
-def mix_byte_rows(rows: Array, first: Array, count: Array, weights: Array, sums: Array, out: Array) -> None:
-    """Makes each row of `out` a weighted sum of `count` rows from `first` on. `sums` is scratch space."""
+@kernel(f"void({_WORDS}, uint32[:, ::1])")
+def transpose(words: Array, out: Array) -> None:
+    _transpose(words, out)
+
+
+@helper
+def _mix_byte_rows(rows: Array, first: Array, count: Array, weights: Array, out: Array) -> None:
+    """Makes each row of `out` a weighted sum of `count` rows from `first` on."""
+    sums = np.empty(out.shape[1], i32)
     for y in range(len(out)):
         row, weight, last = first[y], weights[y, 0], count[y] - 1
         for x in range(len(sums)):
@@ -306,6 +314,23 @@ def mix_byte_rows(rows: Array, first: Array, count: Array, weights: Array, sums:
         for x in range(len(sums)):
             level = i32(sums[x] + weight * rows[row, x]) >> WEIGHT_BITS
             out[y, x] = min(max(i32(level), i32(0)), i32(255))
+
+
+@kernel(f"void(Array(uint32, 2, 'C', readonly=True), {_TAPS}, int32[:, ::1], uint32[:, ::1])")
+def mix_packed_rows(packed: Array, first: Array, count: Array, weights: Array, out: Array) -> None:
+    _mix_byte_rows(packed.view(np.uint8), first, count, weights, out.view(np.uint8))
+
+
+@kernel(f"void({_WORDS}, {_TAPS}, int32[:, ::1], uint32[:, ::1])")
+def mix_packed_columns(packed: Array, first: Array, count: Array, weights: Array, out: Array) -> None:
+    """Only rows vectorise well, so it turns one strip at a time, which stays in the CPU's cache."""
+    for top in range(0, len(packed), _STRIP_ROWS):
+        strip = packed[top : top + _STRIP_ROWS]
+        turned = np.empty((packed.shape[1], len(strip)), np.uint32)
+        mixed = np.empty((len(first), len(strip)), np.uint32)
+        _transpose(strip, turned)
+        _mix_byte_rows(turned.view(np.uint8), first, count, weights, mixed.view(np.uint8))
+        _transpose(mixed, out[top : top + _STRIP_ROWS])
 
 
 @kernel(f"void(float32[:, ::1], {_TAPS}, float32[:, ::1], float32[:, ::1])")

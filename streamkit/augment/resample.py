@@ -92,17 +92,17 @@ def _transposed(words: Array) -> Array:
 def _mix_rows(image: Array, taps: Taps) -> Array:
     image = np.ascontiguousarray(image)
     out = np.empty((len(taps.first), image.shape[1]), image.dtype)
-    if image.dtype == np.float32:
-        kernels.mix_float_rows(image, *taps, out)
-    else:
-        sums = np.empty(4 * image.shape[1], np.int32)
-        kernels.mix_byte_rows(image.view(np.uint8), *taps, sums, out.view(np.uint8))
+    mix = kernels.mix_float_rows if image.dtype == np.float32 else kernels.mix_packed_rows
+    mix(image, *taps, out)
     return out
 
 
 def _mix_columns(image: Array, taps: Taps) -> Array:
-    """Only whole rows vectorise well."""
-    return _transposed(_mix_rows(_transposed(image), taps))
+    if image.dtype == np.float32:  # only whole rows vectorise well
+        return _transposed(_mix_rows(_transposed(image), taps))
+    out = np.empty((len(image), len(taps.first)), np.uint32)
+    kernels.mix_packed_columns(image, *taps, out)
+    return out
 
 
 @functools.cache
