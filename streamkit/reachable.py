@@ -72,7 +72,7 @@ def _held_by(value: Any, own: Collection[str]) -> Iterable[Any]:
     if kind is FunctionType:
         return _used_by(value, own)
     if issubclass(kind, type):
-        followed = _package(value) in own or not _is_library(_package(value))
+        followed = _package(value) in own or not is_library(_package(value))
         return [*vars(value).values(), *value.__bases__] if followed else []
     if issubclass(kind, ModuleType) or kind.__module__.startswith(("streamkit.read", "streamkit.cache")):
         return []
@@ -103,11 +103,11 @@ def _used_by(function: FunctionType, own: Collection[str]) -> Iterator[Any]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # it is empty
             yield cell.cell_contents
-    if _package(function) in own or not _is_library(_package(function)):
+    if _package(function) in own or not is_library(_package(function)):
         names = list(_names(function.__code__))
         for value in map(function.__globals__.get, names):
             yield value
-            if type(value) is ModuleType and not _is_library(value.__name__.partition(".")[0]):
+            if type(value) is ModuleType and not is_library(value.__name__.partition(".")[0]):
                 yield from map(vars(value).get, names)
 
 
@@ -123,7 +123,7 @@ def _package(value: Any) -> str:
 
 
 @cache
-def _is_library(package: str) -> bool:
+def is_library(package: str) -> bool:
     """Whether a package is the standard library's, streamkit or installed, and so not the user's own code."""
     file = getattr(sys.modules.get(package), "__file__", None) or ""
     standard = package in sys.stdlib_module_names or package == "streamkit"

@@ -3,6 +3,7 @@
 import io
 import json
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -74,6 +75,9 @@ def test_a_photo_is_not_moved_from_under_its_annotations(src, out, layout, colum
     assert list(read({"image": step}, ["image"])) == ["image"]
 
 
+spare = v2.RandomVerticalFlip(1)  # named like an attribute of `Holder`, which does not use it
+
+
 class Holder:
     def __init__(self, *steps):
         self.steps, self.itself, self.spare = list(steps), self, v1.ColorJitter(0.1)
@@ -94,6 +98,11 @@ class Holder:
         lambda step: v1.Lambda(lambda image: step(image)),
         lambda step: partial(lambda image, steps: steps["train"](image), steps={"train": step}),
         lambda step: v1.RandomApply(torch.nn.ModuleList([step])),
+        lambda step: type("Own", (), {"__call__": lambda self, image: step(image)})(),
+        lambda step: type("Own", (), {"step": step, "__call__": lambda self, image: self.step(image)})(),
+        lambda step: lambda image: [step(image) for _ in range(2)],
+        lambda step: lambda image, settings=SimpleNamespace(step=step): settings.step(image),  # noqa: B008
+        lambda step: lambda image, steps={"this": step, "other": spare}: steps["this"](image),
     ],
 )
 @pytest.mark.parametrize("library", [v1, v2])
@@ -111,6 +120,16 @@ def test_a_held_recipe_moves_the_mask_too_once_they_share_it(out):
     write(out, [halves()])
     sample = sk.StreamingDataset(out, transform={("image", "mask"): Holder(v1.RandomHorizontalFlip(1))})[0]
     assert sample["image"].getpixel((63, 0)) == (255, 255, 255) and sample["mask"].getpixel((63, 0)) == 15
+
+
+def test_a_function_around_a_recipe_does_not_leave_boxes_behind(out):
+    write(out, [{"image": halves()["image"], "bbox": np.array([[0, 0, 31, 48]])}])
+    read = partial(sk.StreamingDataset, out, kinds={"bbox": "boxes:xyxy"})
+    for columns in ("image", ("image", "bbox")):
+        with pytest.raises(sk.ConfigError, match="leave 'bbox' behind.*no function around it"):
+            read(transform={columns: lambda value: v2.RandomHorizontalFlip(1)(value)})
+    flipped = read(transform={("image", "bbox"): v2.RandomHorizontalFlip(1)})[0]
+    assert flipped["bbox"].tolist() == [[33, 0, 64, 48]]
 
 
 def test_timms_steps_do_not_leave_a_mask_behind(out):

@@ -1,16 +1,25 @@
 """Refuses a recipe that would move a photo from under its masks or boxes."""
 
+import dis
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import islice
-from types import FunctionType, MethodType
+from itertools import chain, islice
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from streamkit.augment import CompiledTransform
 from streamkit.mds.kinds import named_like_places
-from streamkit.read.stages.aligned.recipes import GEOMETRY, V2, UnalignedError, has_own_code
+from streamkit.reachable import is_library
+from streamkit.read.stages.aligned.recipes import (
+    GEOMETRY,
+    V2,
+    UnalignedError,
+    has_own_code,
+    is_from,
+    steps_in,
+)
 from streamkit.read.stages.spec import Path, SampleSpec, is_within
 
 #: These draw nothing, so another function can do the same to a mask or to boxes.
@@ -37,18 +46,24 @@ def refuse_left_behind(steps: Sequence[tuple[Sequence[Path], Any]], spec: Sample
     under = _photos_under(spec)
     for column, photos in under.items():
         for paths, function in steps:
-            if is_within(column, paths) or not all(is_within(photo, paths) for photo in photos):
+            if not all(is_within(photo, paths) for photo in photos):
                 continue
-            moves = _moving_steps(function)
-            if is_within(column, transformed):
-                moves -= _WITHOUT_DRAWS
+            if is_within(column, paths):
+                # A function of the user's own gets each column by itself, and boxes as plain numbers.
+                is_plain = column in paths and not any(map(is_from, steps_in(function)))
+                moves = _moving_steps(function) if is_plain and spec.kinds[column].name == "boxes" else set()
+            else:
+                moves = _moving_steps(function) - (
+                    _WITHOUT_DRAWS if is_within(column, transformed) else set()
+                )
             if moves:
                 name, photo = names[column], names[photos[0]]
                 together = (photo, *(names[path] for path in under if photos[0] in under[path]))
                 raise UnalignedError(
-                    f"{min(moves)} would move {photo!r} and leave {name!r} behind. Give them one recipe, as "
-                    f"in transform={{{together!r}: recipe}}, or leave {name!r} out of `columns`. If it may "
-                    f"stay as it is, pass kinds={{{name!r}: 'none'}}."
+                    f"{min(moves)} would move {photo!r} and leave {name!r} behind. Give them one recipe of "
+                    f"torchvision's v2 with no function around it, as in transform={{{together!r}: recipe}}, "
+                    f"or move them in a function of the whole sample, or leave {name!r} out of `columns`. If "
+                    f"it may stay as it is, pass kinds={{{name!r}: 'none'}}."
                 )
 
 
@@ -80,11 +95,13 @@ def _photos_under(spec: SampleSpec) -> dict[Path, list[Path]]:
 
 def _moving_steps(function: Any) -> set[str]:
     """The names of the steps in a function that move a photo's pixels, or may."""
-    waiting, seen, names = [function], dict[int, Any](), set[str]()
+    waiting, seen, names = [function], dict[Any, Any](), set[str]()
     while waiting:
         value = waiting.pop()
-        if id(value) not in seen:
-            seen[id(value)] = value
+        # A method is bound anew each time that it is found.
+        key = (id(value.__func__), id(value.__self__)) if isinstance(value, MethodType) else id(value)
+        if key not in seen:
+            seen[key] = value
             if name := _moving_name(value):
                 names.add(name)
             else:
@@ -93,31 +110,69 @@ def _moving_steps(function: Any) -> set[str]:
 
 
 def _moving_name(step: Any) -> str | None:
-    """A library's name for a step that moves pixels. A subclass goes by its base."""
-    for base in type(step).__mro__:
+    """A library's name for a step, or a class of steps, that moves pixels. A subclass goes by its base."""
+    for base in (step if isinstance(step, type) else type(step)).__mro__:
         package, name = str(base.__module__).partition(".")[0], base.__name__
         if name in _MOVING.get(package, ()) or base.__module__ == f"{V2}._geometry":
             return name
-        if (package, name) == ("timm", "AugmentOp") and step.name.startswith(_MOVING_OPERATIONS):
+        if (package, name) == ("timm", "AugmentOp") and getattr(step, "name", "").startswith(
+            _MOVING_OPERATIONS
+        ):
             return f"timm's {step.name}"
     return None
 
 
 def _held_by(value: Any) -> Iterable[Any]:
-    """What a function may call: a callable object's attributes, and whatever a function's code names."""
+    """What a function may call: a callable object's attributes, and whatever its code names."""
     if isinstance(value, CompiledTransform):
         return [value.recipe]
     if isinstance(value, list | tuple | dict):
         return islice(value.values() if isinstance(value, dict) else value, _MOST_HELD)
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords]
-    if isinstance(value, MethodType) and isinstance(value.__func__, FunctionType):
-        # Only those that it names, since its object may be a DataModule with a recipe for each stage.
-        attributes = getattr(value.__self__, "__dict__", {})
-        attributes = {**attributes, **attributes.get("_modules", {})}
-        return [value.__func__, *map(attributes.get, value.__func__.__code__.co_names)]
+    if isinstance(value, MethodType):
+        return _named_by(value.__func__, value.__self__)
     if isinstance(value, FunctionType):
-        with suppress(ValueError):  # a variable that it closes over has no value yet
-            named = inspect.getclosurevars(value)
-            return [value.__defaults__, *named.nonlocals.values(), *named.globals.values()]
-    return getattr(value, "__dict__", {}).values() if callable(value) and not isinstance(value, type) else ()
+        return _named_by(value)
+    if not callable(value) or isinstance(value, type):
+        return ()
+    methods = (inspect.getattr_static(value, name, None) for name in ("__call__", "forward"))
+    return chain(getattr(value, "__dict__", {}).values(), *(_named_by(method, value) for method in methods))
+
+
+def _named_by(function: Any, owner: Any = None) -> Iterator[Any]:
+    """What the user's function names. `owner` is a method's object.
+
+    Of a dict, a module or a DataModule, which may have a recipe for each stage, only the named parts count.
+    """
+    if not isinstance(function, FunctionType) or is_library(str(function.__module__).partition(".")[0]):
+        return
+    instructions = list(_instructions(function.__code__))
+    words = {step.argval for step in instructions if isinstance(step.argval, str)}
+    named = [function.__globals__.get(step.argval) for step in instructions if step.opname == "LOAD_GLOBAL"]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # it has no value yet
+            named.append(cell.cell_contents)
+    yield from _parts(owner, words)
+    for value in (*named, *(function.__defaults__ or ())):
+        if isinstance(value, dict) and not words.isdisjoint(value):
+            yield from map(value.get, words)
+        else:
+            yield value
+            yield from _parts(value, words)
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    for instruction in dis.get_instructions(code):
+        yield instruction
+        if isinstance(instruction.argval, CodeType):
+            yield from _instructions(instruction.argval)
+
+
+def _parts(owner: Any, names: Iterable[str]) -> Iterator[Any]:
+    """Those of an object's attributes, read without running its code. torch keeps modules apart."""
+    modules = inspect.getattr_static(owner, "_modules", None)
+    for name in names:
+        part = inspect.getattr_static(owner, name, modules.get(name) if isinstance(modules, dict) else None)
+        is_method = isinstance(part, FunctionType) and not isinstance(owner, ModuleType | type)
+        yield MethodType(part, owner) if is_method and owner is not None else part
