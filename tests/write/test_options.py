@@ -215,6 +215,26 @@ def test_a_split_from_an_earlier_upload_stays_only_if_it_has_other_samples(out, 
     assert sum(convert(form(ROWS), out, split="train=.5,val=.5", mode="overwrite").samples.values()) == 40
 
 
+@pytest.mark.parametrize("key", [str, "data.jsonl/{}".format])
+def test_a_blank_line_in_the_same_row_of_two_files_is_no_leak(out, key):
+    def lines(name):
+        return [{"key": key(n), "text": f"{name} {n}" if n % 3 else ""} for n in range(30)]
+
+    convert(lines("test"), out, split="test")
+    assert convert(lines("train"), out, split="train", mode="overwrite").samples == {"train": 30}
+    with pytest.raises(sk.ConfigError, match=f"test is from an earlier upload.*One is '{key('[0-9]+')}'"):
+        convert(lines("test"), out, split="train", mode="overwrite")
+
+
+def test_rows_that_are_equal_by_chance_are_no_leak(out):
+    rows = [
+        {"age": age, "region": region}
+        for age, region in np.random.default_rng(0).integers(50, size=(2300, 2)).tolist()
+    ]
+    convert(rows[:300], out, split="test")
+    assert sum(convert(rows[300:], out, split="train=.9,val=.1").samples.values()) == 2000
+
+
 def test_equal_keys_are_a_leak_unless_the_content_shows_other_samples(out):
     convert(ROWS, out, split="a=.5,b=.5")
     with pytest.raises(sk.ConfigError, match="a is from an earlier upload.*Their keys say so"):

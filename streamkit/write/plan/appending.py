@@ -118,13 +118,13 @@ class Appending:
             return NewSamples(new, replaced)
         self._check_overlap(own, np.union1d(new, compared), encoder, on_conflict)
         deleted = self.deleted(split, new if on_conflict != "add" else new[:0])
-        if len(deleted) and on_conflict != "keep":
+        if len(deleted) and on_conflict == "raise":
             # Their former content may be erased, so nothing tells a leftover from a mended sample.
             raise ConfigError(
                 f"{len(deleted):,} of the source's samples were deleted from {own.store.url}, such as "
                 f"{self._source.key(int(deleted[0]))!r:.100}. Nothing was appended. Remove them from the "
-                "source, or pass on_conflict='keep' (--on-conflict) to leave them deleted; or 'add' to bring "
-                "them back."
+                "source, or pass on_conflict='keep' or 'replace' (--on-conflict) to leave them deleted. To "
+                "bring them back, append them alone with 'add'."
             )
         new = np.setdiff1d(new, deleted)
         # Rows that have moved must be noticed even if the stored ones are kept.

@@ -60,7 +60,7 @@ class DuplicateFinder:
 
     def refuse_shifted(self, own: StoredSamples, rows: Ints, indices: Ints) -> None:
         """Refuse if the `indices` differ from the `rows` that have their keys because rows have moved."""
-        rows = rows[pc.match_substring_regex(own.names.take(rows).cast(pa.string()), r"(^|/)\d+$").to_numpy()]
+        rows = own.numbered(rows)
         if (
             len(rows) >= FEWEST_MATCHES
             and len(self._matching(own, rows, indices, self._schema_without())) >= FEWEST_MATCHES

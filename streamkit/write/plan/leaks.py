@@ -45,23 +45,29 @@ class Arriving:
         for store, index in staying:
             other, schema = StoredSamples(store, index), self._compared(index)
             if self.keys is not None and "key" in index.schema.names:
-                rows = _probed(index, np.flatnonzero(np.isin(other.keys, self.keys)))
-                if not len(rows):
-                    continue
-                # Splits that a source names may use one key for two samples, so the content decides.
-                if schema:
-                    ours = self.digests(np.flatnonzero(np.isin(self.keys, other.keys[rows])), schema)
-                    if np.isin(other.digests(rows, schema), ours).any():
-                        raise self._leak(store)
-                elif SHARES in index.metadata or SHARES in self.metadata:
-                    raise self._leak(store, is_certain=False)
+                self._refuse_by_key(self.keys, other, schema)
             elif schema:
-                rows = _probed(index, np.arange(index.samples))
-                theirs = occurring_once(other.digests(rows, schema))
-                # A few equal contents are chance. Of one source, the smaller lies mostly in the larger.
-                expected = len(theirs) * min(self.size / max(index.samples, 1), 1)
-                if np.isin(theirs, contents(schema)).sum() >= max(FEWEST_MATCHES, expected / 4):
+                theirs = occurring_once(other.digests(_probed(index, np.arange(index.samples)), schema))
+                ours = contents(schema)
+                # Of one source, the smaller lies mostly in the larger. Rows of a few small numbers are also
+                # equal by chance, at most as often as the source repeats itself.
+                share, chance = min(self.size / max(index.samples, 1), 1), 1 - len(ours) / max(self.size, 1)
+                if np.isin(theirs, ours).sum() >= max(FEWEST_MATCHES, len(theirs) * (share / 4 + chance)):
                     raise self._leak(store)
+
+    def _refuse_by_key(self, keys: Hashes, other: StoredSamples, schema: Schema | None) -> None:
+        """Splits that a source names may use one key for two samples, so the content decides."""
+        rows = _probed(other.index, np.flatnonzero(np.isin(other.keys, keys)))
+        if len(rows) and schema:
+            key = [child for child in self.schema.root.children if child[0] == "key"]
+            schema = Schema.of(replace(schema.root, children=(*key, *schema.root.children)))
+            ours = self.digests(np.flatnonzero(np.isin(keys, other.keys[rows])), schema)
+            equal = rows[np.isin(other.digests(rows, schema), ours)]
+            # Unrelated files share the numbers of their rows, and may have a blank line at the same one.
+            rows = equal if 2 * len(equal) > len(rows) else np.setdiff1d(equal, other.numbered(equal))
+        if len(rows) and (schema or SHARES in other.index.metadata or SHARES in self.metadata):
+            doubt = "" if schema else " Their keys say so, and other columns or casts hide their content."
+            raise self._leak(other.store, f" One is {other.names[int(rows[0])].as_py()!r:.100}.{doubt}")
 
     def _compared(self, index: Index) -> Schema | None:
         """The columns that tell whether two samples are one. Labels may have been renumbered or corrected."""
@@ -78,13 +84,10 @@ class Arriving:
             return None
         return Schema.of(replace(self.schema.root, children=common))
 
-    def _leak(self, store: Store, is_certain: bool = True) -> ConfigError:
-        doubt = (
-            "" if is_certain else " Their keys say so, and other columns, casts or sizes hide their content."
-        )
+    def _leak(self, store: Store, evidence: str = "") -> ConfigError:
         return ConfigError(
             f"{store.url} is from an earlier upload, and has samples that would be in "
-            f"{' or '.join(self.splits)} too.{doubt} Nothing was written. Delete it first, leave its samples "
+            f"{' or '.join(self.splits)} too.{evidence} Nothing was written. Delete it first, leave its samples "
             "out of the source, or choose another place."
         )
 

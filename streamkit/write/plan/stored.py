@@ -61,6 +61,11 @@ class StoredSamples:
         found = pc.extract_regex(self.names.cast(pa.string()), r"^(?P<number>\d{1,15})(?:\+\d+)?$")
         return np.asarray(pc.struct_field(found, 0).cast(pa.int64()).fill_null(-1).to_numpy())
 
+    def numbered(self, rows: Ints) -> Ints:
+        """Those of the `rows` whose key is a number, or a row's number in a file."""
+        is_number = pc.match_substring_regex(self.names.take(rows).cast(pa.string()), r"(^|/)\d+$")
+        return np.compress(is_number.to_numpy(), rows)
+
     def digests(self, rows: Ints, schema: Schema) -> Hashes:
         """The digests of these ascending `rows`, over the columns of `schema`."""
         shards = by_shard(self.index, rows)

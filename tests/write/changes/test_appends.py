@@ -76,13 +76,12 @@ def test_a_deleted_sample_comes_back_only_when_it_is_asked_for(out, split, is_er
     if is_erased:
         prune(out)
     before = contents(out)
-    for choice in ("raise", "replace"):
-        with pytest.raises(sk.ConfigError, match="1 of the source's.*deleted.*'key-3-'.*'keep'.*'add'"):
-            append(out, range(10), on_conflict=choice)
+    with pytest.raises(sk.ConfigError, match="1 of the source's.*deleted.*'key-3-'.*'keep'.*'add'"):
+        append(out, range(10))
     assert contents(out) == before
     append(out, [2, 8])
-    for _ in range(2):
-        append(out, range(10), on_conflict="keep")
+    for choice in ("replace", "keep"):
+        append(out, range(10), on_conflict=choice)
         assert stored() == [f"key-{n}-" for n in range(10) if n != 3]
     for numbers in (range(10), range(10), range(8)):  # the last is the first upload, which is finished
         append(out, numbers, on_conflict="add")
