@@ -87,8 +87,8 @@ class Arriving:
     def _leak(self, store: Store, evidence: str = "") -> ConfigError:
         return ConfigError(
             f"{store.url} is from an earlier upload, and has samples that would be in "
-            f"{' or '.join(self.splits)} too.{evidence} Nothing was written. Delete it first, leave its samples "
-            "out of the source, or choose another place."
+            f"{' or '.join(self.splits)} too.{evidence} Nothing was written. Delete it first, leave its "
+            "samples out of the source, or choose another place."
         )
 
 
