@@ -27,10 +27,11 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The peers' own pins keep them out of the main environment.
+# The peers' own pins keep them out of the main environment. A missed target stops no later part.
 bench: $(VENV)-bench/.bench
-	$(VENV)-bench/bin/python -m benchmarks $(ARGS)
-	$(if $(ARGS),,$(MAKE) bench-s3 bench-tfrecords bench-parquet-epoch bench-tokenising)
+	$(VENV)-bench/bin/python -m benchmarks $(ARGS); missed=$$?; \
+		$(if $(ARGS),,$(MAKE) --keep-going bench-s3 bench-tfrecords bench-parquet-epoch bench-tokenising &&) \
+		exit $$missed
 
 # s3fs and the peers want different versions of botocore.
 bench-s3: $(VENV)/.dev

@@ -26,36 +26,37 @@ class PerConnectionLink(Link):
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
-        self.sent = multiprocessing.Value("q")
+        #: The bytes that have left so far. `sent` counts a whole reply as it begins.
+        self.paced = multiprocessing.Value("q")
         self._connection = threading.local()
 
     def wait_for_turn(self, size: int) -> None:
         free_at = max(getattr(self._connection, "free_at", 0), time.monotonic() - 0.004)
         self._connection.free_at = free_at + size / RATE
         time.sleep(max(self._connection.free_at - time.monotonic(), 0))
-        with self.sent.get_lock():
-            self.sent.value += size
+        with self.paced.get_lock():
+            self.paced.value += size
 
 
 def whole_epoch(job: Job, link: PerConnectionLink) -> tuple[float, float]:
     """Connections' worth of the data's own bytes, and the bytes sent for each of those."""
     job.warm()
-    began, before = time.perf_counter(), link.sent.value
+    began, before = time.perf_counter(), link.paced.value
     assert sum(len(batch["number"]) for batch in job.loader()) == job.data.count
-    return size_of(job) / (time.perf_counter() - began) / RATE, (link.sent.value - before) / size_of(job)
+    return size_of(job) / (time.perf_counter() - began) / RATE, (link.paced.value - before) / size_of(job)
 
 
 def opening(job: Job, link: PerConnectionLink) -> float:
     """For those whose epoch would take minutes: connections' worth sent from their first shard on."""
     job.warm()
-    before, loader = link.sent.value, job.loader()
+    before, loader = link.paced.value, job.loader()
     (reader := threading.Thread(target=lambda: sum(1 for _ in loader), daemon=True)).start()
-    while link.sent.value < before + MB:
+    while link.paced.value < before + MB:
         assert reader.is_alive(), "the loader failed"
         time.sleep(0.01)
     began = time.perf_counter()
     reader.join(_OTHERS_SECONDS)
-    return (link.sent.value - before) / (time.perf_counter() - began) / RATE
+    return (link.paced.value - before) / (time.perf_counter() - began) / RATE
 
 
 def peak_ram(job: Job) -> float:
