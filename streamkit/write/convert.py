@@ -84,7 +84,7 @@ def convert(
         mode: `create` refuses a different dataset at `dest`; `append` adds what it lacks; `overwrite`
             replaces it.
         on_conflict: For an append, where a key is stored with other content: `raise`, `replace` the stored
-            sample, `keep` it, or `add` the new one beside it. A deleted key needs `keep`, or `add` to return.
+            sample, `keep` it, or `add` the new one beside it. A deleted key comes back only with `add`.
         mirrors: More places that receive the same dataset.
         on_error: `skip` leaves out samples that cannot be read, and lists them beside the dataset.
         workers: Processes. By default one per core, up to 16.

@@ -226,7 +226,7 @@ class RandomResizedCropStep(ResamplingStep):
         self.resize(canvas, tuple(self.transform.size))
 
     def _draw_part(self, height: int, width: int, rng: Generators) -> tuple[int, int, int, int]:
-        """Its top, left, height and width. torchvision's own draws drop the GIL three times as often."""
+        """Its top, left, height and width. torchvision's own draws drop the GIL more often."""
         scale, ratio = self.transform.scale, self.transform.ratio
         logs = self.transform._log_ratio.tolist() if self.v2 else _logs(torch.get_default_dtype(), *ratio)
         for _ in range(_CROP_TRIES):
